@@ -1,0 +1,41 @@
+"""Statistically faithful realisations of dust maps from one example.
+
+Names load on first use, so that importing dustgen does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dustgen.errors import DustgenError
+from dustgen.version import __version__
+
+if TYPE_CHECKING:
+    from dustgen.io import read, write
+    from dustgen.maps import Maps
+
+_HOMES = {
+    "Maps": "maps",
+    "read": "io",
+    "write": "io",
+    "simulate": "sky.cloud",
+    "observe": "sky.observation",
+    "Model": "synthesis",
+    "denoise": "synthesis",
+    "separate": "separation",
+    "validate": "validation",
+}
+_PACKAGES = ("maps", "io", "wph", "stats", "sky", "synthesis", "separation", "validation", "inference")
+
+__all__ = ["DustgenError", "Maps", "__version__", "read", "write"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"dustgen.{_HOMES[name]}"), name)
+    if name in _PACKAGES:
+        return import_module(f"dustgen.{name}")
+    raise AttributeError(f"module 'dustgen' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_HOMES, *_PACKAGES})

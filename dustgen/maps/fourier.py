@@ -1,0 +1,26 @@
+"""The Fourier plane of a flat map."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def wavevectors(
+    shape: tuple[int, int], *, half: bool = False, device: torch.device | str = "cpu"
+) -> tuple[Tensor, Tensor]:
+    """(ky, kx) in radians per pixel, in float64, shaped to broadcast over `fft2`, or over `rfft2` if `half`."""
+    along_x = torch.fft.rfftfreq if half else torch.fft.fftfreq
+    ky = torch.fft.fftfreq(shape[0], dtype=torch.float64, device=device)
+    kx = along_x(shape[1], dtype=torch.float64, device=device)
+    return 2 * math.pi * ky[:, None], 2 * math.pi * kx[None]
+
+
+def wavenumbers(shape: tuple[int, int], *, half: bool = False, device: torch.device | str = "cpu") -> Tensor:
+    """|k| in radians per pixel, in float64."""
+    return torch.hypot(*wavevectors(shape, half=half, device=device))
+
+
+def multipoles_per_wavenumber(pixel_size: float) -> float:
+    """ℓ / k for pixels of a size in arcmin."""
+    return 1 / math.radians(pixel_size / 60)

@@ -1,0 +1,49 @@
+"""Devices, memory and seeds."""
+
+import secrets
+from collections.abc import Callable
+
+import numpy as np
+import psutil
+import torch
+
+from dustgen.errors import DustgenError
+
+Progress = Callable[[float, float], None]
+"""Called with the work done so far and the total."""
+
+
+def pick_device(device: str | torch.device = "auto") -> torch.device:
+    """The device that a name stands for; "auto" is a GPU where there is one."""
+    name = str(device)
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda") or (index and not index.isdigit()):
+        raise DustgenError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise DustgenError(f"device {name} was asked for, but torch sees {torch.cuda.device_count()} GPUs: use cpu")
+    return torch.device(name)
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that new tensors may take on a device."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available
+
+
+def pick_seed(seed: int | None) -> int:
+    """The given seed, checked, or a fresh one."""
+    if seed is None:
+        return secrets.randbits(32)
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise DustgenError(f"the seed is {seed!r}: give a whole number, 0 or more")
+    return int(seed)
+
+
+def generator(*key: int, device: torch.device | str = "cpu") -> torch.Generator:
+    """A random stream that depends only on its key, such as (seed, realisation, purpose)."""
+    state = np.random.SeedSequence([len(key), *key]).generate_state(1, np.uint64)[0]
+    return torch.Generator(device).manual_seed(int(state))
