@@ -1,5 +1,6 @@
 """The Maps type, units, polarisation, beams and pixel weights."""
 
-from dustgen.maps.core import Maps
+from dustgen.maps.core import Healpix, Maps
+from dustgen.maps.lazy import LazyMaps
 
-__all__ = ["Maps"]
+__all__ = ["Healpix", "LazyMaps", "Maps"]

@@ -1,0 +1,49 @@
+"""The `dustgen` command."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from dustgen.errors import DustgenError
+from dustgen.version import __version__
+
+COMMANDS = ("demo", "simulate", "inspect", "generate", "validate", "observe", "separate", "denoise")
+"""Each is the function of that name in the module of that name."""
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for name in COMMANDS:
+    if find_spec(f"dustgen.cli.{name}"):
+        app.command(name)(getattr(import_module(f"dustgen.cli.{name}"), name))
+
+
+@app.callback(invoke_without_command=True)
+def dustgen(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+) -> None:
+    """Make statistically faithful realisations of dust maps from one example."""
+    if version or context.invoked_subcommand is None:
+        typer.echo(f"dustgen {__version__}" if version else context.get_help())
+        raise typer.Exit
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. A user's mistake is one line and status 2."""
+    try:
+        return app(arguments, prog_name="dustgen", standalone_mode=False) or 0
+    except DustgenError as error:
+        message = str(error)
+    except typer.TyperException as error:
+        message = error.format_message()
+    except MemoryError:
+        message = "out of memory: use smaller maps or fewer realisations at a time"
+    print("error:", *message.split(), file=sys.stderr)
+    return 2

@@ -1,0 +1,96 @@
+"""The options and the output that commands share."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dustgen.errors import DustgenError
+
+if TYPE_CHECKING:
+    from dustgen.maps import Maps
+
+Output = Annotated[
+    Path, typer.Option("-o", "--output", metavar="FILE", help="Where to write; the extension picks the format.")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output if it exists.")]
+Seed = Annotated[int | None, typer.Option("--seed", metavar="S", help="Without one, a seed is drawn and reported.")]
+Device = Annotated[str, typer.Option("--device", metavar="auto|cpu|cuda", help="Where to compute.")]
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """The files that a command reads, and the options of `dustgen.read` for what they do not say."""
+
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="INPUT...", help="FITS, .npy, .npz or HDF5 files; FILE[NAME] picks an HDU or array."),
+    ] = None
+    fields: Annotated[str | None, _option("I,Q,U", "Names of the fields, or one per file.")] = None
+    freqs: Annotated[str | None, _option("300,500", "Bands in GHz or with a unit (250um), or one per file.")] = None
+    unit: Annotated[str | None, _option("UNIT", "Such as MJy/sr or uK_CMB: one, or one per file.")] = None
+    beam: Annotated[str | None, _option("FWHM", "In arcmin or with a unit (18arcsec): one, or one per file.")] = None
+    offset: Annotated[str | None, _option("VALUE", "Added to the values, in their unit: one, or one per file.")] = None
+    pixel_size: Annotated[str | None, _option("ANGLE", "In arcmin or with a unit.")] = None
+    convention: Annotated[str | None, _option("iau|cosmo|pixel", "That of Q and U; Planck's is cosmo.")] = None
+    axes: Annotated[str | None, _option("field,band", "The leading axes of a bare array, where unclear.")] = None
+    patch: Annotated[str | None, _option("LON,LAT,SIZE", "A flat patch of a HEALPix map, in degrees.")] = None
+    mask: Annotated[str | None, _option("FILE", "A map that is 0 at pixels to leave out.")] = None
+    periodic: Annotated[
+        bool | None,
+        typer.Option("--periodic/--open", help="Whether opposite edges join; by default found from the maps."),
+    ] = None
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments for `dustgen.read` that were given."""
+        return {name: value for name, value in vars(self).items() if name != "paths" and value is not None}
+
+    def read(self, **extra: Any) -> "Maps":
+        """Read the maps, and print what was understood."""
+        from dustgen.io import describe, read
+
+        if not self.paths:
+            raise DustgenError("no input: give one or more FITS, .npy, .npz or HDF5 files")
+        maps = read(*self.paths, **self.options() | extra)
+        typer.echo(describe(maps))
+        return maps
+
+
+def reads_maps(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command, whose first parameter is `inputs: Inputs`, the input files and all the options of `Inputs`."""
+    paths, *shared = inspect.signature(Inputs).parameters.values()
+    own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (paths, *own, *shared)]
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        command(Inputs(**{field.name: values.pop(field.name) for field in dataclasses.fields(Inputs)}), **values)
+
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[float, float], None]]:
+    """A callback of (done, total) that draws a bar on a terminal, and does nothing elsewhere."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(escape(description), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
