@@ -1,0 +1,161 @@
+"""The built-in example: dust emission integrated through a magnetised cloud."""
+
+import math
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from dustgen.errors import DustgenError
+from dustgen.maps import Maps
+from dustgen.runtime import Progress, generator, pick_device, pick_seed
+from dustgen.sky.cloud_flow import SLABS, fold, random_phases
+from dustgen.sky.laws import modified_blackbody
+from dustgen.version import __version__
+
+PIVOT = 353.0
+"""GHz. There, a cell's emission is proportional to its density."""
+GRAIN_POLARISATION = 0.2
+STREAM = 0xC10D
+"""Keeps the cloud's random numbers apart from those of anything else that is given the same seed."""
+
+
+def simulate(
+    size: int | None = None,
+    freqs: Sequence[float] = (PIVOT,),
+    seed: int | None = None,
+    *,
+    n: int = 1,
+    start: int = 0,
+    width: float = 20.0,
+    brightness: float = 0.1,
+    cubes: ArrayLike | str | PathLike[str] | None = None,
+    device: str | torch.device = "auto",
+    progress: Progress | None = None,
+) -> Maps:
+    """I, Q and U of a dust cloud, in MJy/sr (Régaldo-Saint Blancard et al. 2023, section II).
+
+    Parameters
+    ----------
+    size
+        Pixels per side; 256 by default.
+    freqs
+        GHz. The cloud does not depend on them.
+    n, start
+        Independent clouds number `start` to `start + n`. Each depends only on its number, the seed and the size.
+    width
+        Degrees along x.
+    brightness
+        Mean I at 353 GHz, in MJy/sr. It is the mean over many clouds: each one scatters about it by about 6%.
+    cubes
+        Your own cloud, as an array or a .npy file: density, Bx, By and Bz, with axes (4, z, y, x), in any units.
+        It is seen along z.
+    """
+    _check_positive(width=width, brightness=brightness)
+    nu = _checked_freqs(freqs).to(pick_device(device))
+    record: dict[str, Any] = {"version": __version__, "settings": {"width": width, "brightness": brightness}}
+    if cubes is None:
+        record |= {"seed": pick_seed(seed), "start": start}
+        data = _draw(256 if size is None else size, nu, record["seed"], start, n, progress)
+    elif (size, seed, n, start) != (None, None, 1, 0):
+        raise DustgenError("your cubes fix the cloud: leave out the size, the seed and the number of clouds")
+    else:
+        data = _project(_checked_cubes(cubes), nu)
+    data *= brightness
+    if not np.isfinite(data).all() or data[:, :, 0].max((0, 2, 3)).min() == 0:
+        raise DustgenError(f"the emission at {list(freqs)} GHz is beyond float32: give frequencies in GHz, I in MJy/sr")
+    return Maps(
+        data,
+        fields="IQU",
+        freqs=freqs,
+        unit="MJy/sr",
+        pixel_size=60 * width / data.shape[-1],
+        periodic=True if cubes is None else None,
+        provenance=record,
+    )
+
+
+def grain_spectrum(density: Tensor) -> tuple[Tensor, Tensor]:
+    """β and T, from the density over its mean. Dense gas is colder and its grains have a steeper opacity."""
+    phase = torch.tanh(density.log())
+    return 1.54 + 0.15 * phase, 20.0 - 3.0 * phase
+
+
+def line_of_sight(density: Tensor, alignment: Tensor, nu: Tensor) -> Tensor:
+    """Stokes maps (..., band, field, y, x), summed over z.
+
+    The density, over its mean, has axes (..., z, y, x). The alignment is Bx², By² and Bx By over B², on a first axis.
+    Grains spin about the field, so the light is polarised across it.
+    """
+    xx, yy, xy = GRAIN_POLARISATION * alignment
+    stokes = density.unsqueeze(-4) * torch.stack([1 + 2 / 3 * GRAIN_POLARISATION - xx - yy, yy - xx, -2 * xy], -4)
+    beta, temperature = grain_spectrum(density)
+    spectra = (modified_blackbody(f, beta, temperature, nu0=PIVOT)[0] * (f / PIVOT) ** 2 for f in nu)
+    return torch.stack([(stokes * spectrum.unsqueeze(-4)).sum(-3) for spectrum in spectra], -4)
+
+
+def _draw(size: int, nu: Tensor, seed: int, start: int, n: int, progress: Progress | None) -> np.ndarray:
+    for name, value, least in (("size", size, 16), ("number of clouds", n, 1), ("first cloud's number", start, 0)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise DustgenError(f"the {name} is {value!r}: give a whole number, {least} or more")
+    data = np.empty((n, len(nu), 3, size, size), np.float32)
+    for batch in _batches(n, size**2 if nu.is_cpu else size**2 // 64):
+        noise = [random_phases(size, generator(seed, start + i, STREAM)) for i in range(n)[batch]]
+        density, alignment = fold(torch.stack(noise, 1).to(nu.device))
+        data[batch] = (line_of_sight(density, alignment, nu) / SLABS).cpu().numpy()
+        if progress:
+            progress(min(batch.stop, n), n)
+    return data
+
+
+def _project(cubes: np.ndarray, nu: Tensor) -> np.ndarray:
+    mean, depth = cubes[0].mean(dtype=np.float64), cubes.shape[1]
+    total = torch.zeros(len(nu), 3, *cubes.shape[2:], dtype=torch.float64, device=nu.device)
+    for batch in _batches(depth, cubes[0, 0].size):
+        cells = torch.from_numpy(cubes[:, batch].astype(np.float64)).to(nu.device)
+        bx, by, _ = cells[1:] / cells[1:].square().sum(0).sqrt()
+        # Where there is no field, grains point every way.
+        alignment = torch.stack([(bx * bx).nan_to_num(1 / 3), (by * by).nan_to_num(1 / 3), (bx * by).nan_to_num(0)])
+        total += line_of_sight(cells[0] / mean, alignment, nu)
+    return (total / depth).float().cpu().numpy()[None]
+
+
+def _batches(count: int, cost: int) -> Iterator[slice]:
+    """Runs of items whose pixels fit in a processor's cache."""
+    step = max(1, 2**14 // cost)
+    return (slice(first, first + step) for first in range(0, count, step))
+
+
+def _check_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 < value < math.inf:
+            raise DustgenError(f"the {name} is {value}: give a positive number")
+
+
+def _checked_freqs(freqs: Sequence[float]) -> Tensor:
+    nu = torch.tensor(np.asarray(freqs, dtype=np.float32))
+    if nu.ndim != 1 or not len(nu) or not (nu.isfinite() & (nu > 0)).all() or len(nu.unique()) < len(nu):
+        raise DustgenError(f"the frequencies are {freqs}: give a list of different positive numbers, in GHz")
+    return nu
+
+
+def _checked_cubes(cubes: ArrayLike | str | PathLike[str]) -> np.ndarray:
+    try:
+        array = np.lib.format.open_memmap(cubes, "r") if isinstance(cubes, str | PathLike) else np.asarray(cubes)
+    except (OSError, ValueError) as error:
+        raise DustgenError(f"cannot read the cubes as one NumPy array (.npy): {error}") from error
+    if array.ndim != 4 or len(array) != 4 or not array.size or array.dtype.kind not in "fiu":
+        raise DustgenError(
+            f"the cubes are {array.dtype} of shape {array.shape}: give density, Bx, By and Bz as numbers, (4, z, y, x)"
+        )
+    if not all(np.isfinite(cube).all() for cube in array):
+        raise DustgenError(
+            "the cubes hold NaN or infinite values: fill those cells, with zero density if they are empty"
+        )
+    if array[0].min() < 0 or array[0].max() == 0:
+        raise DustgenError("the first cube is negative or all zero: give the density itself, not its logarithm")
+    return array

@@ -1,0 +1,93 @@
+"""A seeded cloud: slabs of log-normal gas with a frozen-in magnetic field, folded by random flows.
+
+The constants define a random process that studies use as a known truth. Changing one changes every draw.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dustgen.maps.fourier import wavenumbers, wavevectors
+
+SLABS = 4
+FOLDS = 6
+OUTER_SCALE = 3.0  # cycles per side, below which the spectra flatten
+STRAIN = 0.55  # rms velocity gradient of one fold
+COMPRESSIVE = 0.7  # share of the strain; compression makes E modes, and shear B modes
+CONTRAST = 0.7  # rms of ln(density) before the folds
+WOBBLE = 0.26  # rms turn of the field by waves, in radians
+MEAN_DENSITY = 1.94  # measured over many draws; the same to 2% at every size
+
+
+def random_phases(size: int, generator: torch.Generator) -> Tensor:
+    """All the white noise that one cloud is made from."""
+    return torch.randn(2 + 2 * FOLDS, SLABS, size, size, generator=generator, dtype=torch.float32)
+
+
+def fold(noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The density, (..., z, y, x), and the field's alignment in the plane of the sky, (3, ..., z, y, x).
+
+    `noise` holds `random_phases` with any axes inserted after its first. The density has mean 1 over many draws.
+    The alignment is <Bx²>, <By²> and <Bx By> over <B²>, averaged within a cell. The field starts tangled and
+    isotropic there, so two frozen-in vectors, at first along x and y, carry all that the flow does to it.
+    """
+    shape = noise.shape[-2], noise.shape[-1]
+    modes = torch.fft.rfft2(noise).flatten(1, -3)
+    log_density = torch.fft.irfft2(modes[0] * _amplitudes(modes, 3.0, 1.0) * CONTRAST, s=shape)
+    wobble = torch.fft.irfft2(modes[1] * _amplitudes(modes, 2.4, 0.6) * WOBBLE, s=shape)
+    one, zero = torch.ones_like(log_density), torch.zeros_like(log_density)
+    state = torch.stack([log_density, one, zero, zero, one], 1)
+    strain = _amplitudes(modes, 5.8, 1.5, derivatives=1) * STRAIN
+    for compression, shear in modes[2:].unflatten(0, (FOLDS, 2)):
+        state = _advect(
+            state, strain * math.sqrt(COMPRESSIVE) * compression, strain * math.sqrt(1 - COMPRESSIVE) * shear
+        )
+    log_density, *vectors = _blur(state).unbind(1)
+    bx, by = torch.stack(vectors[::2]), torch.stack(vectors[1::2])
+    bx, by = bx * wobble.cos() - by * wobble.sin(), bx * wobble.sin() + by * wobble.cos()
+    moments = torch.stack([bx * bx, by * by, bx * by]).sum(1)
+    energy = moments[0] + moments[1] + 1  # the field along the line of sight keeps its strength
+    density = log_density.exp() * energy**0.25 / MEAN_DENSITY  # B grows as density squared: gas piles up with flux
+    return density.view(noise.shape[1:]), (moments / energy).view(3, *noise.shape[1:])
+
+
+def _amplitudes(like: Tensor, slope: float, inner: float, derivatives: int = 0) -> Tensor:
+    """The filter from white noise to a spectrum k^-slope, cut below `inner` pixels, whose derivative has rms 1."""
+    size = like.shape[-2]
+    k = wavenumbers((size, size), device=like.device)
+    outer = 2 * math.pi * OUTER_SCALE / size
+    amplitude = (k**2 + outer**2) ** (-slope / 4) * torch.exp(-0.5 * (k * inner) ** 2) * (k > 0)
+    return (amplitude / (amplitude * k**derivatives).square().mean().sqrt())[:, : size // 2 + 1].float()
+
+
+def _advect(state: Tensor, compression: Tensor, shear: Tensor) -> Tensor:
+    """Carry ln(density) and the two field vectors through one flow, given by the modes of its two parts."""
+    shape = state.shape[-2], state.shape[-1]
+    ky, kx = (k.float() for k in wavevectors(shape, half=True, device=state.device))
+    k = torch.hypot(ky, kx).clamp(min=1e-9)
+    ux, uy = 1j * (kx * compression + ky * shear) / k, 1j * (ky * compression - kx * shear) / k
+    flow = torch.fft.irfft2(torch.stack([ux, uy, 1j * kx * ux, 1j * ky * ux, 1j * kx * uy, 1j * ky * uy], 1), s=shape)
+    moved = _displace(state, flow[:, 0], flow[:, 1])
+    xx, xy, yx, yy = flow[:, 2:].split(1, 1)
+    bx, by = moved[:, 1::2], moved[:, 2::2]
+    # Cauchy's solution for a frozen-in field. The gas feels only part of the compression: the rest leaves the slab.
+    vectors = torch.stack([bx * (1 + yy) - by * xy, by * (1 + xx) - bx * yx], 2).flatten(1, 2)
+    return torch.cat([moved[:, :1] + 0.2 * (xx + yy), vectors], 1)
+
+
+def _displace(maps: Tensor, dx: Tensor, dy: Tensor) -> Tensor:
+    """Periodic maps, read at (x + dx, y + dy)."""
+    size = maps.shape[-1]
+    pixels = torch.arange(size, dtype=maps.dtype, device=maps.device)
+    places = torch.stack([pixels + dx, pixels[:, None] + dy], -1) % size
+    padded = F.pad(maps, (1, 2, 1, 2), mode="circular")
+    return F.grid_sample(padded, (places + 1) * (2 / (size + 2)) - 1, mode="bicubic", align_corners=True)
+
+
+def _blur(maps: Tensor) -> Tensor:
+    """Diffuse over a third of a pixel, so that folds thinner than a pixel leave no steps."""
+    for axis in (-2, -1):
+        maps = 0.88 * maps + 0.06 * (maps.roll(1, axis) + maps.roll(-1, axis))
+    return maps
