@@ -1,0 +1,63 @@
+"""The one-to-one pixel transform under which a channel is modelled and judged."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+POLARISED = ("Q", "U", "E", "B")
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """y = f((x - centre) / width), with f the identity, log or asinh. y does not depend on the unit of x."""
+
+    kind: Literal["linear", "log", "asinh"]
+    centre: float
+    width: float
+    reason: str
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The stretched values."""
+        y = (x - self.centre) / self.width
+        return y.log() if self.kind == "log" else y.asinh() if self.kind == "asinh" else y
+
+    def inverse(self, y: Tensor) -> Tensor:
+        """The values in the map's own unit."""
+        x = y.exp() if self.kind == "log" else y.sinh() if self.kind == "asinh" else y
+        return x * self.width + self.centre
+
+    def label(self, name: str) -> str:
+        """What to call a stretched field, such as "log I"."""
+        return name if self.kind == "linear" else f"{self.kind} {name}"
+
+    def __str__(self) -> str:
+        return f"{self.kind} ({self.reason})"
+
+
+def choose_stretch(values: np.ndarray, field: str = "", unit: str | None = None) -> Stretch:
+    """The stretch that suits one channel, from its finite values, the name of its field and its unit.
+
+    Positive intensities take a logarithm. Skewed maps with zero or negative pixels, and maps with very bright
+    sources, take an asinh that is linear among their faint pixels. Logarithms and signed maps stay linear, and are
+    only divided by their spread.
+    """
+    x = values[np.isfinite(values)].astype(float)
+    least, rare_low, low, median, high, rare_high, most = map(float, np.percentile(x, [0, 0.1, 1, 50, 99, 99.9, 100]))
+    if least == most:
+        return Stretch("linear", 0.0, abs(most) or 1.0, "constant")
+    spread = float((x / (most - least)).std()) * (most - least)
+    if field in POLARISED:
+        return Stretch("linear", 0.0, spread, "signed")
+    if f"{field} {unit}".lower().count("log") or field.lower().startswith("ln"):
+        return Stretch("linear", 0.0, spread, "already a logarithm")
+    skewed = rare_high - median > 2.8 * (median - rare_low) or most - median > 20 * (median - least)
+    if least > 0 and (skewed or (field == "I" and high > 1.25 * low)):
+        return Stretch("log", 0.0, median, "positive" + " and skewed" * skewed)
+    if skewed:
+        return Stretch("asinh", low, (median - low) / 2 or spread, "skewed, with zero or negative pixels")
+    if max(most - median, median - least) > 20 * (high - low) > 0:
+        return Stretch("asinh", median, (high - low) / 2, "signed, with very bright sources")
+    return Stretch("linear", 0.0, spread, "not skewed: a logarithm, or a signed or low-contrast map")
