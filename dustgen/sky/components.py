@@ -1,0 +1,99 @@
+"""The components of the sky: a law, an amplitude, and the usual values and ranges of its parameters."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from dustgen.errors import DustgenError
+from dustgen.sky import laws
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A value, which is where a fit starts if it is free; its bounds; and a Gaussian prior, as (mean, sigma)."""
+
+    value: float = 0.0
+    lower: float = -math.inf
+    upper: float = math.inf
+    free: bool = True
+    prior: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Component:
+    """Emission equal to an amplitude times a law.
+
+    Attributes
+    ----------
+    unit
+        Of the amplitude.
+    parameters
+        The law's, by the names of its arguments.
+    nu0
+        Where the amplitude is the brightness, in GHz, if it is one.
+    absorbs
+        Whether the law also takes the amplitude, so that the emission is not quite linear in it.
+    """
+
+    name: str
+    law: Callable[..., laws.Spectrum]
+    unit: str
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    amplitude: Parameter = Parameter()
+    nu0: float | None = None
+    absorbs: bool = False
+
+
+_PEAK = Parameter(25.0, 10.0, 70.0)
+COMPONENTS = {
+    entry.name: entry
+    for entry in (
+        Component("cmb", laws.cmb, "uK_CMB"),
+        Component(
+            "synchrotron",
+            laws.synchrotron,
+            "uK_RJ",
+            {"beta": Parameter(-3.1, -4.5, -1.5), "curvature": Parameter(0.0, -0.5, 0.5, free=False)},
+            nu0=30.0,
+        ),
+        Component(
+            "freefree", laws.free_free, "pc/cm6", {"temperature": Parameter(7e3, 1e3, 2e4, free=False)}, absorbs=True
+        ),
+        Component("ame", laws.spinning_dust, "uK_RJ", {"peak": _PEAK}, nu0=22.8),
+        Component(
+            "ame_lognormal",
+            laws.log_normal,
+            "uK_RJ",
+            {"peak": _PEAK, "width": Parameter(0.43, 0.2, 1.0, free=False)},
+            nu0=22.8,
+        ),
+        Component(
+            "dust",
+            laws.modified_blackbody,
+            "uK_RJ",
+            {"beta": Parameter(1.54, 0.4, 3.0), "temperature": Parameter(20.0, 8.0, 50.0)},
+            nu0=353.0,
+        ),
+        Component("sz", laws.thermal_sz, "y"),
+        Component(
+            "co",
+            laws.carbon_monoxide,
+            "K km/s",
+            {"ratio21": Parameter(0.6239, 0.0, 4.0, free=False), "ratio32": Parameter(0.2907, 0.0, 4.0, free=False)},
+        ),
+    )
+}
+
+
+def component(name: str, *, nu0: float | None = None, template: laws.Template | None = None) -> Component:
+    """A component by name, with its amplitude at another frequency, or, for "ame", with another template."""
+    if name not in COMPONENTS:
+        raise DustgenError(f"unknown component {name!r}: choose from {', '.join(COMPONENTS)}")
+    usual = COMPONENTS[name]
+    if nu0 is not None and (usual.nu0 is None or not nu0 > 0):
+        raise DustgenError(f"the amplitude of {name} cannot be referred to {nu0} GHz: leave nu0 out")
+    if template is not None and name != "ame":
+        raise DustgenError(f"{name} takes no template: only ame does")
+    law = usual.law if template is None else partial(usual.law, template=template)
+    return Component(**{**vars(usual), "law": law, "nu0": nu0 or usual.nu0})
