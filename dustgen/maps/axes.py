@@ -37,7 +37,7 @@ def name_axes(
     sizes = shape[:-2]
     if len(shape) < 2 or len(sizes) > 3 or 0 in shape:
         raise DustgenError(
-            f"the array has shape {shape}: expected maps on the last two axes, after at most realisation, band and field"
+            f"the array has shape {shape}: expected y and x last, after at most realisation, band and field"
         )
     if stated is None and sizes and shape[-1] <= 8 and min(shape[-3:-1]) >= 16 and sizes[-1] not in (fields, bands):
         raise DustgenError(f"the array has shape {shape}: y and x must come last, as after np.moveaxis(array, -1, 0)")
@@ -49,8 +49,10 @@ def name_axes(
             f"the array has shape {shape}, which does not match {' and '.join(counts)}: "
             "give --fields and --freqs of the lengths of its leading axes, or name those with --axes"
         )
-    swappable = len(sizes) == 2 and {("band", "field"), ("field", "band")} <= set(fitting)
-    if swappable and sizes != (1, 1) and (fields is None) == (bands is None):
+    swappable = {("band", "field"), ("field", "band")} <= set(fitting) and (fields is None) == (bands is None)
+    if swappable and 1 in sizes:
+        fitting = [("realisation", "field") if sizes[0] == 1 else ("field", "band")]
+    elif swappable:
         raise DustgenError(
             f"cannot tell which leading axis of shape {shape} is which: "
             "state the order with --axes field,band or --axes band,field (in Python, axes=)"

@@ -1,0 +1,115 @@
+"""From a path to the source in it."""
+
+import os
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from dustgen.errors import DustgenError
+from dustgen.io.arrays import open_npy, open_npz
+from dustgen.io.output import FITS_SUFFIXES, HDF5_SUFFIXES, PathLike
+from dustgen.io.source import Request, Source
+from dustgen.maps import Maps
+
+MAX_SIDE = 32768
+_FORMATS = {
+    "FITS": ((b"SIMPLE", b"\x1f\x8b", b"BZh"), FITS_SUFFIXES),
+    "HDF5": ((b"\x89HDF",), HDF5_SUFFIXES),
+    ".npy": ((b"\x93NUMPY",), (".npy",)),
+    ".npz": ((b"PK",), (".npz",)),
+}
+
+
+def parse_path(path: PathLike) -> Request:
+    """A path, or FILE[NAME] for one HDU, column, dataset or extra."""
+    if not isinstance(path, str | os.PathLike):
+        raise DustgenError(f"read takes paths, not {type(path).__name__}: wrap arrays in dustgen.Maps")
+    text = os.path.expanduser(path)
+    if not os.path.exists(text) and (match := re.fullmatch(r"(.+)\[(.+)\]", text)):
+        return Request(Path(match[1]), match[2])
+    if not text:
+        raise DustgenError("the path is empty: give the name of a file")
+    return Request(Path(text))
+
+
+def file_format(path: Path) -> str:
+    """The format that a file's first bytes announce."""
+    if not os.path.isfile(path):
+        raise DustgenError("this is not an ordinary file" if os.path.exists(path) else "there is no such file")
+    with path.open("rb") as file:
+        start = file.read(8)
+    if not start:
+        raise DustgenError("the file is empty")
+    found = next((name for name, (magic, _) in _FORMATS.items() if start.startswith(magic)), None)
+    named = next((name for name, (_, suffixes) in _FORMATS.items() if path.name.lower().endswith(suffixes)), None)
+    if found is None:
+        raise DustgenError(f"this is not a {named or 'FITS, HDF5, .npy or .npz'} file: it starts with {start!r}")
+    if named not in (None, found):
+        raise DustgenError(f"this is not a {named} file but seems to be {found}: correct its extension")
+    return found
+
+
+def open_source(request: Request) -> Source:
+    """What a file or a folder of realisations holds, without loading it."""
+    source = _open_folder(request) if os.path.isdir(request.path) else _open_file(request)
+    if request.patch is not None and (source.healpix or source.periodic is not False or source.wcs is None):
+        raise DustgenError("--patch needs a HEALPix map in a FITS table: leave it out for this file")
+    if not source.healpix and source.shape:
+        if (
+            len(source.shape) < 3
+            and source.shape[-1] in [12 * 4**n for n in range(4, 14)]
+            and np.prod(source.shape[:-1]) < 8
+        ):
+            raise DustgenError(f"shape {source.shape} looks like HEALPix: save it as FITS, which states its ordering")
+        if max(source.shape[-2:]) > MAX_SIDE:
+            raise DustgenError(
+                f"the array has shape {source.shape}, and the limit is {MAX_SIDE} pixels a side: crop it"
+            )
+    return replace(source, notes=tuple(f"{request.path.name}: {note}" for note in source.notes))
+
+
+def _open_file(request: Request) -> Source:
+    kind = file_format(request.path)
+    if kind == "FITS":
+        from dustgen.io.fits import open_fits
+
+        return open_fits(request)
+    if kind == "HDF5":
+        from dustgen.io.hdf5 import open_hdf5
+
+        return open_hdf5(request)
+    return open_npy(request) if kind == ".npy" else open_npz(request)
+
+
+def _open_folder(request: Request) -> Source:
+    from dustgen.io.ensemble import read_ensemble
+    from dustgen.io.record import array_shape
+
+    maps = read_ensemble(request.path)
+    shared = (
+        "fields",
+        "freqs",
+        "units",
+        "beams",
+        "pixel_size",
+        "periodic",
+        "wcs",
+        "healpix",
+        "convention",
+        "provenance",
+    )
+    return Source(
+        array_shape(maps),
+        partial(_load_realisations, maps),
+        axes=maps.array_axes,
+        in_pixel_frame=maps.convention != "unstated",
+        stored=True,
+        **{name: getattr(maps, name) for name in shared},
+    )
+
+
+def _load_realisations(maps: Maps, index: slice) -> np.ndarray:
+    return maps[index].to_array()

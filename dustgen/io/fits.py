@@ -1,0 +1,166 @@
+"""Reading FITS images and cubes."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from astropy.io import fits
+
+from dustgen.errors import DustgenError
+from dustgen.io import headers
+from dustgen.io.headers import keyword, number
+from dustgen.io.record import decode, stored_source
+from dustgen.io.source import Request, Source, pick_arrays, stacked, stokes_name
+
+MAX_HDUS = 10_000
+_SCIENCE = ("image", "sci", "signal", "flux")
+
+
+def open_file(path: Path) -> fits.HDUList:
+    """The HDUs of a file, with their values unscaled."""
+    return fits.open(path, do_not_scale_image_data=True, uint=False)
+
+
+def open_fits(request: Request) -> Source:
+    """The maps of a FITS file: the HDU asked for, those named I, Q and U, or the first image or HEALPix table."""
+    with open_file(request.path) as file:
+        hdus = _checked(file, request.path)
+        labels = _labels(hdus)
+        if not labels:
+            raise DustgenError("there is no image of two or more dimensions and no HEALPix table")
+        first = next(iter(labels.values()))
+        if request.name is not None and request.name.isdigit() and int(request.name) in labels.values():
+            chosen: dict[int, str | None] = {int(request.name): None}
+        elif _is_healpix(hdus[first]) and str(request.name).lower() not in map(str.lower, labels):
+            return _open_hdu(hdus, first, request)
+        elif request.name is None and "DUSTGEN" in hdus[first].header:
+            chosen = {first: None}
+        else:
+            picked = pick_arrays(list(labels), request)
+            science = next((index for label, index in labels.items() if label.lower() in _SCIENCE), first)
+            chosen = {labels[label]: name for label, name in picked.items()} or {science: None}
+        sources = [_open_hdu(hdus, index, replace(request, name=None)) for index in chosen]
+    source = stacked(sources, list(chosen.values()))
+    others = [label for label, index in labels.items() if index not in chosen]
+    if others and request.name is None and not source.stored:
+        note = f"HDU {', '.join(map(str, chosen))} is read; pick another ({', '.join(others[:8])}) as FILE[NAME]"
+        return replace(source, notes=(*source.notes, note))
+    return source
+
+
+def fits_extras(path: Path) -> dict[str, np.ndarray | None]:
+    """The extras of a file by name: arrays loaded, and None for maps."""
+    extras = {}
+    with open_file(path) as file:
+        for hdu in _checked(file, path):
+            if "DUSTGEN" in hdu.header and (record := decode(hdu.header["DUSTGEN"]))["name"]:
+                values = None if "axes" in record else np.array(() if hdu.data is None else hdu.data, record["dtype"])
+                extras[record["name"]] = None if values is None else values.reshape(record["shape"])
+    return extras
+
+
+def _checked(file: fits.HDUList, path: Path) -> list[Any]:
+    """The HDUs, if all of their data are there."""
+    hdus = []
+    with path.open("rb") as raw:
+        plain = raw.read(6) == b"SIMPLE"
+    for hdu in islice(file, MAX_HDUS):
+        if not hasattr(hdu, "fileinfo") or hdu.size < 0:
+            raise DustgenError(f"the header of HDU {len(hdus)} is damaged")
+        place = hdu.fileinfo()
+        # The padding of the last block is often left out, and holds nothing.
+        size = place["datSpan"] - 2879 if isinstance(hdu, fits.CompImageHDU) else hdu.size
+        if plain and (missing := place["datLoc"] + size - path.stat().st_size) > 0:
+            raise DustgenError(f"the file is truncated: HDU {len(hdus)} needs {missing} more bytes")
+        hdus.append(hdu)
+    return hdus
+
+
+def _labels(hdus: list[Any]) -> dict[str, int]:
+    """The indices of the HDUs that hold maps, by name or else by number."""
+    labels: dict[str, int] = {}
+    for index, hdu in enumerate(hdus):
+        if _is_healpix(hdu) or (hdu.is_image and len(hdu.shape) >= 2 and min(hdu.shape) > 0):
+            labels[hdu.name if hdu.name and hdu.name not in labels else str(index)] = index
+    return labels
+
+
+def _is_healpix(hdu: Any) -> bool:
+    return (
+        isinstance(hdu, fits.BinTableHDU) and not hdu.is_image and keyword(hdu.header, "NSIDE", "ORDERING") is not None
+    )
+
+
+def _open_hdu(hdus: list[Any], index: int, request: Request) -> Source:
+    hdu = hdus[index]
+    header = hdu.header.copy()
+    record = decode(header["DUSTGEN"]) if "DUSTGEN" in header else None
+    if index and not record and not hdus[0].shape:
+        header.extend(hdus[0].header, unique=True)
+    if _is_healpix(hdu):
+        from dustgen.io.healpix import open_healpix
+
+        return open_healpix(header, index, request, record)
+    shape, wcs = tuple(hdu.shape), headers.celestial_wcs(header)
+    # A file whose leading axes have been cut since it was written no longer matches its record.
+    if record and len(record["shape"]) == len(shape) and tuple(record["shape"][1:-2]) == shape[1:-2]:
+        source = stored_source(record, shape, partial(_load, request.path, index, shape), wcs, in_pixel_frame=False)
+        return replace(source, units=(unit,)) if (unit := keyword(header, "BUNIT")) else source
+    return _open_image(header, shape, wcs, partial(_load, request.path, index))
+
+
+def _open_image(header: fits.Header, shape: tuple[int, ...], wcs: Any, load: Any) -> Source:
+    """A source from the keywords of an image. Axes of length one are dropped, once they have given their values."""
+    name = stokes_name(str(keyword(header, "STOKES", "POLTYPE") or ""))
+    fields, freqs = (name,) if name else None, headers.header_frequency(header)
+    convention, notes, kinds = headers.header_convention(header), [], []
+    for axis in range(max(len(shape), 4), 2, -1):
+        length, kind = shape[-axis] if axis <= len(shape) else 1, None
+        if headers.axis_type(header, axis) == "STOKES":
+            fields, kind = headers.stokes_axis(header, axis, length), "field"
+            if convention is None and {"Q", "U"} & set(fields or ()):
+                convention = "iau"
+                notes.append("a STOKES axis without POLCCONV is in the IAU convention")
+        elif headers.is_spectral(header, axis):
+            freqs, kind = headers.spectral_axis(header, axis, length), "band"
+        elif headers.axis_type(header, axis).startswith("REALI"):
+            kind = "realisation"
+        kinds += [kind] * (length > 1)
+    free = [kind for kind in ("band", "field") if kind not in kinds]
+    if kinds.count(None) == 1 and len(free) == 1:
+        kinds[kinds.index(None)] = free[0]
+    shape = (*(length for length in shape[:-2] if length > 1), *shape[-2:])
+    unit = keyword(header, "BUNIT", "BUNITS", "UNITS", "ZUNITS")
+    return Source(
+        shape,
+        partial(load, shape),
+        axes=None if None in kinds else tuple(map(str, kinds)),
+        fields=fields,
+        freqs=freqs,
+        units=unit and (str(unit),),
+        beams=headers.header_beam(header),
+        pixel_size=None if wcs else headers.plain_pixel_size(header),
+        wcs=wcs,
+        convention=convention,
+        notes=tuple(notes),
+    )
+
+
+def _load(path: Path, index: int, shape: tuple[int, ...], part: slice) -> np.ndarray:
+    """The scaled values of a slice of the first axis of `shape`, with NaN for blanks."""
+    with open_file(path) as file:
+        hdu = file[index]
+        header = hdu.header.copy()
+        raw = np.array(
+            hdu.section[part] if hdu.shape == shape and part != slice(None) else hdu.data.reshape(shape)[part]
+        )
+    scale, zero = number(header, "BSCALE") or 1, number(header, "BZERO") or 0
+    values = raw if raw.dtype.kind == "f" and (scale, zero) == (1, 0) else raw.astype(float) * scale + zero
+    for key in ("BLANK", "BAD_DATA"):
+        if math.isfinite(blank := headers.split_number(keyword(header, key))[0]):
+            values[raw == blank] = np.nan
+    return values

@@ -1,0 +1,86 @@
+"""HDF5 files. dustgen's own hold the dataset /maps and the group /extras, with a JSON record on each dataset."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from dustgen.errors import DustgenError
+from dustgen.io.arrays import ABOUT, archive_source
+from dustgen.io.record import FORMAT_VERSION, array_shape, decode, encode, stored_source
+from dustgen.io.source import Request, Source
+from dustgen.maps import Maps
+
+
+def open_hdf5(request: Request) -> Source:
+    """The maps of an HDF5 file."""
+    with h5py.File(request.path, "r", locking=False) as file:
+        if file.attrs.get("format") == "dustgen":
+            return _open_stored(file, request)
+        datasets: dict[str, h5py.Dataset] = {}
+        file.visititems(lambda name, item: datasets.update({name: item}) if isinstance(item, h5py.Dataset) else None)
+        about = {name: datasets.pop(name)[()] for name in ABOUT if name in datasets and datasets[name].size <= 4096}
+        arrays = {name: (dataset.shape or (), dataset.dtype) for name, dataset in datasets.items()}
+        return archive_source(request, arrays, _load, lambda name: about | _about(file) | _about(datasets[name]))
+
+
+def hdf5_extras(path: Path) -> dict[str, np.ndarray | None]:
+    """The extras of a file by name: arrays loaded, and None for maps."""
+    with h5py.File(path, "r", locking=False) as file:
+        extras = file.get("extras", {}) if file.attrs.get("format") == "dustgen" else {}
+        return {
+            name: None if "axes" in decode(item.attrs["dustgen"]) else np.asarray(item[()])
+            for name, item in extras.items()
+        }
+
+
+def write_hdf5(path: Path, maps: Maps, extras: Mapping[str, Maps | np.ndarray], block: int) -> None:
+    """Write maps as (realisation, *input shape), with Q and U in the pixel frame."""
+    with h5py.File(path, "w", locking=False) as file:
+        file.attrs.update(format="dustgen", format_version=FORMAT_VERSION)
+        _write(file, "maps", maps, None, block)
+        if extras:
+            group = file.create_group("extras", track_order=True)
+            for name, item in extras.items():
+                _write(group, name, item, name, block)
+
+
+def _write(group: h5py.Group, key: str, item: Maps | np.ndarray, name: str | None, block: int) -> None:
+    if not isinstance(item, Maps):
+        group.create_dataset(key, data=item).attrs["dustgen"] = encode(item, name)
+        return
+    dataset = group.create_dataset(key, array_shape(item), item[:0].data.dtype)
+    for start in range(0, len(item), block):
+        dataset[start : start + block] = item[start : start + block].to_array()
+    dataset.attrs["dustgen"] = encode(item, name)
+    if item.wcs is not None:
+        dataset.attrs["wcs"] = item.wcs.to_header_string()
+
+
+def _open_stored(file: h5py.File, request: Request) -> Source:
+    extras = list(file.get("extras", ()))
+    if request.name not in (None, "maps", *extras):
+        raise DustgenError(f"there are no maps named {request.name}, only {', '.join(['maps', *extras])}")
+    dataset = file[f"extras/{request.name}" if request.name in extras else "maps"]
+    record, wcs = decode(dataset.attrs["dustgen"]), None
+    if "wcs" in dataset.attrs:
+        from astropy.io.fits import Header
+
+        from dustgen.io.headers import celestial_wcs
+
+        wcs = celestial_wcs(Header.fromstring(dataset.attrs["wcs"]))
+    in_pixel_frame = record.get("convention") != "unstated"
+    return stored_source(record, dataset.shape, partial(_load, request.path, dataset.name), wcs, in_pixel_frame)
+
+
+def _about(item: h5py.HLObject) -> dict[str, Any]:
+    names = {"units": "unit", "bunit": "unit"} | {name: name for name in ABOUT}
+    return {names[key.lower()]: item.attrs[key] for key in item.attrs if key.lower() in names}
+
+
+def _load(path: Path, name: str, index: slice) -> np.ndarray:
+    with h5py.File(path, "r", locking=False) as file:
+        return file[name][index]

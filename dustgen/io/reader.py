@@ -1,0 +1,233 @@
+"""Reading maps."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dustgen.errors import DustgenError
+from dustgen.io.assembly import Part, assemble, in_pixel_frame, paired, with_names
+from dustgen.io.files import file_format, open_source, parse_path
+from dustgen.io.masks import masked, read_mask
+from dustgen.io.options import Input, load_input, share_options
+from dustgen.io.output import PathLike
+from dustgen.io.source import Request, reading
+from dustgen.maps import LazyMaps, Maps
+from dustgen.maps.axes import field_names
+from dustgen.maps.frames import SKY_CONVENTIONS
+from dustgen.maps.lazy import check_memory
+from dustgen.maps.units import frequencies
+
+LAZY_VALUES = 2**24
+"""A set of realisations with more values than this stays on disk."""
+WORKING_BYTES = 40
+"""The memory that reading may take for each value."""
+
+
+def read(
+    *paths: PathLike | Sequence[PathLike],
+    fields: str | Sequence[str] | None = None,
+    freqs: Any = None,
+    unit: str | Sequence[str | None] | None = None,
+    beam: Any = None,
+    offset: Any = None,
+    pixel_size: float | str | None = None,
+    convention: str | None = None,
+    axes: str | Sequence[str] | None = None,
+    patch: str | Sequence[Any] | None = None,
+    mask: Any = None,
+    periodic: bool | None = None,
+    keep_beams: bool = False,
+    need_convention: bool = True,
+) -> Maps:
+    """Maps from FITS, HEALPix, .npy, .npz or HDF5 files, brought to one grid, unit and resolution.
+
+    The options say what the files do not, and win where they do. `Maps.notes` lists what was done. A file that
+    dustgen wrote comes back as it was stored, and a large set of realisations is loaded only as it is used.
+
+    Parameters
+    ----------
+    paths
+        Files, or one folder of realisations. "FILE[NAME]" picks an HDU, column, dataset or extra.
+    fields, freqs
+        Names such as "I,Q,U", and GHz or text such as "250um": for the axes of each array, or one per file.
+        Some of those that a file states pick out those maps.
+    unit, beam, offset
+        One for all, or one per file. The beam is a FWHM in arcmin or with a unit. The offset is added to the values.
+    convention
+        "iau" or "cosmo", or "pixel" for Q and U whose angles already run from x to y.
+    axes
+        The leading axes of a bare array, such as "field,band", where their lengths do not tell.
+    patch
+        (lon, lat, size) in degrees, and optionally their frame: a flat patch of a HEALPix map.
+    mask
+        An array or file that is 0 at pixels to leave out.
+    periodic
+        Whether opposite edges join; by default found from the maps when they are used.
+    keep_beams
+        Leave each channel at its own resolution.
+    need_convention
+        If false, Q and U of no stated convention are left as they are, for work on single pixels.
+    """
+    flat = [path for item in paths for path in (item if isinstance(item, list | tuple) else [item])]
+    if not flat:
+        raise DustgenError("no input: give one or more FITS, .npy, .npz or HDF5 files")
+    names, convention = None if fields is None else field_names(fields), _checked_convention(convention)
+    requests = [replace(parse_path(path), fields=names, patch=patch, convention=convention) for path in flat]  # type: ignore[arg-type]
+    inputs = [open_input(request, axes) for request in requests]
+    bands = None if freqs is None else frequencies(freqs)
+    inputs = share_options(inputs, names, bands, unit=unit, beam=beam, offset=offset, pixel_size=pixel_size)
+    as_stored = len(inputs) == 1 and inputs[0].source.stored and beam is None
+    job = Job(
+        inputs,
+        convention,
+        None if mask is None else read_mask(mask),
+        periodic,
+        keep_beams or as_stored,
+        need_convention,
+    )
+    maps = job.run()
+    if not (as_stored and requests[0].name):
+        _check_usable(maps[0], ", ".join(map(str, requests)))
+    return maps
+
+
+def open_input(request: Request, axes: Any = None) -> Input:
+    """A file's source, with nothing loaded yet."""
+    with reading(request):
+        return Input(request, open_source(request), axes=axes)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Inputs, and what is to be done with them."""
+
+    inputs: list[Input]
+    convention: str | None = None
+    mask: Maps | None = None
+    periodic: bool | None = None
+    keep_beams: bool = True
+    need_convention: bool = False
+    plain: bool = False
+    """Whether to leave sentinels and borders of zeros as values."""
+
+    def run(self) -> Maps:
+        """The maps: lazy, if they are one large set of realisations."""
+        first = self.inputs[0]
+        with reading(first.request):
+            is_set = len(self.inputs) == 1 and first.layout[:1] == ("realisation",) and first.source.shape[0] > 1
+        if is_set and (math.prod(first.source.shape) > LAZY_VALUES or first.request.path.is_dir()):
+            return LazyMaps(self._load(slice(0, 1), 1), first.source.shape[0], self._block)
+        return self._load(slice(None))
+
+    def _block(self, start: int, stop: int) -> np.ndarray:
+        return self._load(slice(start, stop), stop - start).data
+
+    def _load(self, index: slice, count: int | None = None) -> Maps:
+        parts = []
+        for one in self.inputs:
+            source = one.source
+            with reading(one.request):
+                shape = (count, *source.shape[1:]) if count else source.shape
+                check_memory(shape, WORKING_BYTES * len(self.inputs), "crop them, or take a --patch")
+                for maps in load_input(one, index, plain=self.plain):
+                    stated = _checked_convention(source.convention) if not source.stored else source.convention
+                    maps = maps.replace(convention=stated)
+                    if self.periodic is not None:
+                        maps = maps.replace(periodic=self.periodic)
+                    turned = source.in_pixel_frame or (source.stored and stated is None)
+                    parts.append(Part(str(one.request), maps, one.names[0] is not None, turned))
+        parts = paired(with_names(parts))
+        if self.mask is not None:
+            parts = masked(parts, self.mask)
+        # dustgen's own files know their convention.
+        own = {str(one.request) for one in self.inputs if one.source.stored and one.source.convention != "unstated"}
+        parts = [in_pixel_frame(p, None if p.origin in own else self.convention, self.need_convention) for p in parts]
+        as_stored = self.keep_beams and len(parts) == 1 and self.inputs[0].source.stored
+        maps = parts[0].maps if as_stored or self.plain else assemble(parts, keep_beams=self.keep_beams)
+        return maps.replace(notes=tuple(dict.fromkeys(maps.notes)))
+
+
+def read_plain(path: PathLike) -> Maps:
+    """The values of a file as they are, for maps of noise or weights: no turning of Q and U, no borders masked."""
+    return Job([open_input(parse_path(path))], convention="pixel", plain=True).run()
+
+
+def read_extras(path: PathLike) -> dict[str, Maps | np.ndarray]:
+    """What `write` stored beside a file's maps. It is empty for other files."""
+    request = parse_path(path)
+    with reading(request):
+        kind = None if os.path.isdir(request.path) else file_format(request.path)
+        if kind == "FITS":
+            from dustgen.io.fits import fits_extras as find
+        elif kind == "HDF5":
+            from dustgen.io.hdf5 import hdf5_extras as find
+        else:
+            return {}
+        extras = find(request.path)
+    return {
+        name: Job([open_input(Request(request.path, name))]).run() if values is None else values
+        for name, values in extras.items()
+    }
+
+
+def read_samples(path: PathLike, example: Maps) -> Maps:
+    """Realisations of an example, from any source. What their file does not say is taken from the example.
+
+    A bare array has shape (n, *input shape), as `write` makes it; its maps may be of another size.
+    """
+    one = open_input(parse_path(path))
+    source = one.source
+    if source.stored:
+        return Job([one]).run()
+    if example.healpix:
+        return read(path)
+    lengths = dict(zip(("band", "field"), example.sizes[1:3], strict=True))
+    inner = example.array_axes[1:]
+    layouts = [("realisation", *inner), inner, ("realisation", "band", "field"), *[source.axes or inner]]
+    fitting = [
+        axes
+        for axes in layouts
+        if len(axes) == len(source.shape) - 2
+        and all(dict(zip(axes, source.shape, strict=False)).get(axis, 1) == n for axis, n in lengths.items())
+    ]
+    if not fitting:
+        expected = ", ".join(map(str, ["n", *(lengths[axis] for axis in inner), *example.shape]))
+        raise DustgenError(
+            f"{path}: the samples have shape {source.shape}, and the example's fields and bands need ({expected})"
+        )
+    is_fits = not os.path.isdir(one.request.path) and file_format(one.request.path) == "FITS"
+    bare = example.wcs is None or is_fits
+    convention = source.convention or (
+        example.convention if bare and example.convention in SKY_CONVENTIONS else "pixel"
+    )
+    wcs = source.wcs or example[:0].replace(data=np.empty((0, 1, 1, *source.shape[-2:]))).wcs
+    taken = replace(
+        source,
+        axes=source.axes if source.axes in fitting else fitting[0],
+        fields=source.fields or example.fields,
+        freqs=source.freqs or example.freqs,
+        units=source.units or example.units,
+        beams=example.beams if source.beams is None else source.beams,
+        pixel_size=source.pixel_size or (None if source.wcs else example.pixel_size),
+        wcs=wcs,
+    )
+    return Job([replace(one, source=taken)], convention, plain=True).run()
+
+
+def _checked_convention(convention: Any) -> str | None:
+    if convention is not None and str(convention).lower() not in (*SKY_CONVENTIONS, "pixel"):
+        raise DustgenError(f"the convention is {convention!r}: expected iau, cosmo or pixel")
+    return convention and str(convention).lower()
+
+
+def _check_usable(maps: Maps, origin: str) -> None:
+    valid = maps.valid
+    if not valid.any():
+        raise DustgenError(f"{origin}: every pixel is masked (NaN, blank or left out by the mask) in at least one map")
+    values = maps.data[..., valid]
+    if valid.size > 1 and (values == values[..., :1]).all():
+        raise DustgenError(f"{origin}: every map is constant, so there is nothing to learn from it")

@@ -1,0 +1,74 @@
+"""The JSON record that describes each array in a FITS or HDF5 file of dustgen's own."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from dustgen.errors import DustgenError
+from dustgen.io.source import Source
+from dustgen.maps import Healpix, Maps
+from dustgen.maps.axes import AXES
+from dustgen.version import __version__
+
+FORMAT_VERSION = 1
+
+
+def array_shape(maps: Maps) -> tuple[int, ...]:
+    """The shape of `maps.to_array()`."""
+    return (*(maps.sizes[AXES.index(axis)] for axis in maps.array_axes), *maps.shape)
+
+
+def encode(item: Maps | np.ndarray, name: str | None) -> str:
+    """The record, in ASCII, of the main maps or of the extra of that name."""
+    record: dict[str, Any] = {"format_version": FORMAT_VERSION, "dustgen_version": __version__, "name": name}
+    if isinstance(item, Maps):
+        record |= {"shape": array_shape(item), "axes": item.array_axes}
+        for key in ("fields", "freqs", "units", "beams", "pixel_size", "periodic", "convention", "provenance"):
+            record[key] = getattr(item, key)
+        record["healpix"] = item.healpix and asdict(item.healpix)
+    else:
+        record |= {"shape": item.shape, "dtype": item.dtype.name}
+    return json.dumps(record, separators=(",", ":"), default=_plain)
+
+
+def decode(text: str) -> dict[str, Any]:
+    """A record, unless it is of a later format."""
+    record = json.loads(text)
+    if record["format_version"] != FORMAT_VERSION:
+        raise DustgenError(
+            f"the file has format version {record['format_version']}, and dustgen {__version__} reads version "
+            f"{FORMAT_VERSION}: upgrade dustgen"
+        )
+    return record
+
+
+def stored_source(
+    record: dict[str, Any], shape: tuple[int, ...], load: Callable[[slice], np.ndarray], wcs: Any, in_pixel_frame: bool
+) -> Source:
+    """The source that a record describes."""
+    if "axes" not in record:
+        raise DustgenError("this extra is an array and not a map: get it from dustgen.io.read_extras")
+    return Source(
+        shape,
+        load,
+        axes=tuple(record["axes"]),
+        fields=tuple(record["fields"]),
+        freqs=record["freqs"] and tuple(record["freqs"]),
+        units=tuple(record["units"]),
+        beams=record["beams"],
+        pixel_size=record["pixel_size"],
+        periodic=record["periodic"],
+        wcs=wcs,
+        healpix=record["healpix"] and Healpix(**record["healpix"]),
+        convention=record["convention"],
+        in_pixel_frame=in_pixel_frame,
+        stored=True,
+        provenance=dict(record["provenance"]),
+    )
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

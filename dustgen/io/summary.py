@@ -1,0 +1,53 @@
+"""What was understood of some maps, in words."""
+
+import numpy as np
+
+from dustgen.maps import Maps
+from dustgen.maps.frames import is_polarised
+
+_CONVENTIONS = {
+    None: "in the pixel frame, with angles from x to y",
+    "iau": "IAU, turned to the pixel frame",
+    "cosmo": "COSMO, turned to the pixel frame",
+    "unstated": "of no stated convention, and left as they are (--convention)",
+}
+
+
+def describe(maps: Maps) -> str:
+    """Lines that give the grid, fields, bands, units, beams and valid pixels, and what reading did."""
+    valid = maps[0].valid
+    units = [unit or "unknown" for unit in maps.units]
+    bands = ", ".join(f"{freq:.5g}" for freq in maps.freqs or ())
+    rows = [
+        ("maps", _grid(maps) + (f"; {len(maps)} realisations" if len(maps) > 1 else "")),
+        ("fields", ", ".join(maps.fields) + " (unnamed: --fields)" * (maps.fields[0] == "X0")),
+        ("bands", f"{bands} GHz" if bands else f"{maps.sizes[1]}, of unknown frequency"),
+        ("unit", ", ".join(units if len(set(units)) > 1 else units[:1])),
+        ("beam", _beams(maps)),
+        *[("Q, U", _CONVENTIONS[maps.convention])] * is_polarised(maps),
+        ("valid", "all pixels" if valid.all() else f"{valid.sum()} pixels, {np.floor(1000 * valid.mean()) / 10:g}%"),
+        *(("note", note) for note in maps.notes),
+    ]
+    return "\n".join(row(name, text) for name, text in rows)
+
+
+def row(name: str, text: str) -> str:
+    """One line of a description. Control characters from a header do not reach the terminal."""
+    return f"{name:<8}" + "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _grid(maps: Maps) -> str:
+    if maps.healpix:
+        return f"HEALPix, nside {maps.healpix.nside}, frame {maps.healpix.frame or 'unknown'}"
+    text = "{}×{} pixels".format(*maps.shape)
+    if maps.pixel_size:
+        text += f" of {maps.pixel_size:.4g}′ (" + "×".join(f"{n * maps.pixel_size / 60:.3g}°" for n in maps.shape) + ")"
+    return text if maps.wcs is None else f"{text}, {'/'.join(maps.wcs.wcs.ctype)}"
+
+
+def _beams(maps: Maps) -> str:
+    if maps.beams is None:
+        return "unknown"
+    if np.ptp(maps.beams) == 0:
+        return f"{maps.beams[0, 0]:.4g}′"
+    return ", ".join("/".join(dict.fromkeys(f"{width:.4g}′" for width in band)) for band in maps.beams)

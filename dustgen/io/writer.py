@@ -1,0 +1,63 @@
+"""Writing maps."""
+
+import math
+import re
+import shutil
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dustgen.errors import DustgenError
+from dustgen.io.arrays import write_npy
+from dustgen.io.output import HDF5_SUFFIXES, MAP_SUFFIXES, RICH_SUFFIXES, PathLike, atomic_output, check_output
+from dustgen.maps import Maps
+from dustgen.maps.core import check_dtype
+
+BLOCK_VALUES = 2**24
+
+
+def write(
+    maps: Maps, path: PathLike, overwrite: bool = False, *, extras: Mapping[str, Maps | ArrayLike] | None = None
+) -> None:
+    """Write maps as FITS, HDF5 or .npy, by the extension of `path`. The file is either complete or absent.
+
+    The array has shape (realisation, *input shape). FITS and HDF5 also keep the metadata, the provenance and any
+    `extras`: further maps or arrays, which `read("FILE[name]")` and `read_extras` give back.
+    """
+    if not isinstance(maps, Maps):
+        raise DustgenError(f"write takes Maps and then a path, not {type(maps).__name__}: wrap arrays in dustgen.Maps")
+    if not len(maps):
+        raise DustgenError(f"{path}: there are no realisations to write")
+    path = check_output(path, overwrite, RICH_SUFFIXES if extras else MAP_SUFFIXES)
+    checked = _checked_extras(extras or {})
+    block = max(1, BLOCK_VALUES // math.prod(maps.sizes[1:]))
+    with atomic_output(path, overwrite) as temporary:
+        needed, free = math.prod(maps.sizes) * maps[:0].data.itemsize, shutil.disk_usage(temporary.parent).free
+        if needed > free:
+            raise DustgenError(f"{path} needs {needed / 1e9:.3g} GB, and its disk has {free / 1e9:.3g} GB free")
+        if path.suffix.lower() == ".npy":
+            write_npy(temporary, maps, block)
+        elif path.suffix.lower() in HDF5_SUFFIXES:
+            from dustgen.io.hdf5 import write_hdf5
+
+            write_hdf5(temporary, maps, checked, block)
+        else:
+            from dustgen.io.fits_writer import write_fits
+
+            write_fits(temporary, maps, checked, block)
+
+
+def _checked_extras(extras: Mapping[str, Maps | ArrayLike]) -> dict[str, Maps | np.ndarray]:
+    checked: dict[str, Maps | np.ndarray] = {}
+    for name, item in extras.items():
+        taken = ("maps", "primary", *map(str.lower, checked))
+        if not re.fullmatch(r"[A-Za-z_][\w.+:-]{0,63}", name, re.ASCII) or name.lower() in taken:
+            raise DustgenError(
+                f"an extra is named {name!r}: use a new name of letters, digits and _.+:- that starts with a letter"
+            )
+        if not isinstance(item, Maps):
+            item = np.asarray(item.detach().cpu() if hasattr(item, "detach") else item)
+            check_dtype(item.dtype)
+        checked[name] = item
+    return checked

@@ -1,0 +1,95 @@
+"""Moving flat maps from one grid to another."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dustgen.maps.core import Maps
+from dustgen.maps.frames import is_polarised, spin_rotation, steps, turned
+
+
+def same_grid(first: Maps, second: Maps) -> bool:
+    """Whether the pixels coincide, to a hundredth of their size. Without a WCS only the shapes can tell."""
+    if first.shape != second.shape or bool(first.healpix) != bool(second.healpix):
+        return False
+    if first.healpix and second.healpix:
+        return len({first.healpix.frame, second.healpix.frame} - {None}) < 2
+    if first.wcs is None or second.wcs is None or first.wcs.wcs.compare(second.wcs.wcs):
+        return True
+    y, x = np.meshgrid(*(np.linspace(0, side - 1, 5) for side in first.shape), indexing="ij")
+    shifts = np.abs(np.subtract(_carried(first.wcs, second.wcs, x, y), (x, y)))
+    return bool(np.isfinite(shifts).any() and np.nanmax(shifts) < 0.01)
+
+
+def square_grid(maps: Maps) -> Maps:
+    """Maps whose grid covers the same sky with square pixels: the same object, if its own are square."""
+    sides = np.ones(2) if maps.wcs is None else np.linalg.norm(maps.wcs.pixel_scale_matrix, axis=0)
+    if sides.max() < 1.01 * sides.min():
+        return maps
+    stretch = sides.max() / sides
+    wcs = maps.wcs.deepcopy()
+    wcs.wcs.crpix = (wcs.wcs.crpix - 0.5) / stretch + 0.5
+    if wcs.wcs.has_cd() and not wcs.wcs.has_pc():
+        wcs.wcs.cd = wcs.wcs.cd * stretch
+    else:
+        wcs.wcs.pc = wcs.wcs.get_pc() * stretch
+    wcs.wcs.set()
+    shape = np.maximum(np.array(maps.shape) / stretch[::-1] + 1e-6, 1).astype(int)
+    return maps.replace(data=np.zeros((1, 1, 1, *shape)), wcs=wcs, pixel_size=60 * float(sides.max()))
+
+
+def regrid(maps: Maps, grid: Maps) -> Maps:
+    """Maps of surface brightness on the pixels of `grid`, with Q and U turned to its axes.
+
+    Values are first averaged over the larger pixel, then interpolated by a cubic spline. A pixel that touches an
+    invalid one is invalid.
+    """
+    from scipy.ndimage import distance_transform_edt
+
+    data = np.empty((*maps.sizes[:3], *grid.shape), maps.data.dtype)
+    for index in np.ndindex(maps.sizes[:3]):
+        plane = _pixel_average(maps.data[index], (grid.pixel_size or 1) / (maps.pixel_size or 1))
+        invalid = np.isnan(plane)
+        filled = plane[tuple(distance_transform_edt(invalid, return_distances=False, return_indices=True))]
+        values = reprojected(np.nan_to_num(filled), maps.wcs, grid, "bicubic")
+        data[index] = np.where(reprojected(invalid, maps.wcs, grid, "bilinear") < 0.01, values, np.nan)
+    moved = maps.replace(data=data, wcs=grid.wcs, pixel_size=grid.pixel_size)
+    if not is_polarised(maps):
+        return moved
+    y, x = np.mgrid[-1 : grid.shape[0] + 1, -1 : grid.shape[1] + 1]
+    along_x, along_y = steps(np.array(_carried(grid.wcs, maps.wcs, x, y)))
+    return turned(moved, *spin_rotation(*(along_x + 1j * along_y)))
+
+
+def reprojected(plane: np.ndarray, wcs: Any, grid: Maps, order: str) -> np.ndarray:
+    """One map interpolated to the pixels of `grid`, and NaN beyond its edges."""
+    from reproject import reproject_interp
+
+    return reproject_interp((plane.astype(float), wcs), grid.wcs, grid.shape, order=order, return_footprint=False)
+
+
+def trimmed(maps: Maps) -> Maps:
+    """The smallest rectangle that holds every valid pixel."""
+    valid = maps.valid
+    rows, columns = (np.flatnonzero(valid.any(axis)) for axis in (1, 0))
+    window = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    return maps.replace(data=np.ascontiguousarray(maps.data[..., *window]), wcs=maps.wcs[window])
+
+
+def _pixel_average(plane: np.ndarray, ratio: float) -> np.ndarray:
+    """A map smoothed by the Gaussian that has the extra variance of a pixel `ratio` times as wide."""
+    if ratio < 1.01:
+        return plane
+    import torch
+
+    from dustgen.maps.beams import SIGMA_PER_FWHM, smooth
+
+    return smooth(torch.from_numpy(plane), math.sqrt((ratio**2 - 1) / 12) / SIGMA_PER_FWHM).numpy()
+
+
+def _carried(source: Any, target: Any, x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
+    """The pixel coordinates in `target` of pixels of `source`."""
+    from astropy.wcs.utils import pixel_to_pixel
+
+    return pixel_to_pixel(source, target, x, y)
