@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from dustgen.errors import DustgenError
-from dustgen.io.options import channels
+from dustgen.io.loading import channels
 from dustgen.io.source import reading
 from dustgen.maps import Maps
 from dustgen.maps.axes import default_fields
@@ -117,7 +118,9 @@ def assemble(parts: list[Part], *, keep_beams: bool) -> Maps:
     maps = _stacked(moved).replace(wcs=grid.wcs, pixel_size=grid.pixel_size, periodic=False)
     if not maps.valid.any():
         raise DustgenError(f"{', '.join(part.origin for part in parts)}: the grids do not overlap in any valid pixel")
-    notes.append(f"the maps are regridded to the square pixels of {coarsest.origin}, and cut to their overlap")
+    notes.append(
+        f"the maps are regridded to the square pixels of {Path(coarsest.origin).name}, and cut to their overlap"
+    )
     notes += ["the beams are unknown, so the resolutions may differ: give --beam"] * (
         len(parts) > 1 and not len(widths)
     )

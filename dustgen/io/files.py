@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 from dustgen.errors import DustgenError
 from dustgen.io.arrays import open_npy, open_npz
 from dustgen.io.output import FITS_SUFFIXES, HDF5_SUFFIXES, PathLike
+from dustgen.io.record import array_shape
 from dustgen.io.source import Request, Source
 from dustgen.maps import Maps
 
@@ -55,7 +55,7 @@ def file_format(path: Path) -> str:
 def open_source(request: Request) -> Source:
     """What a file or a folder of realisations holds, without loading it."""
     source = _open_folder(request) if os.path.isdir(request.path) else _open_file(request)
-    if request.patch is not None and (source.healpix or source.periodic is not False or source.wcs is None):
+    if request.patch is not None and not source.is_patch:
         raise DustgenError("--patch needs a HEALPix map in a FITS table: leave it out for this file")
     if not source.healpix and source.shape:
         if (
@@ -68,7 +68,7 @@ def open_source(request: Request) -> Source:
             raise DustgenError(
                 f"the array has shape {source.shape}, and the limit is {MAX_SIDE} pixels a side: crop it"
             )
-    return replace(source, notes=tuple(f"{request.path.name}: {note}" for note in source.notes))
+    return source
 
 
 def _open_file(request: Request) -> Source:
@@ -86,7 +86,6 @@ def _open_file(request: Request) -> Source:
 
 def _open_folder(request: Request) -> Source:
     from dustgen.io.ensemble import read_ensemble
-    from dustgen.io.record import array_shape
 
     maps = read_ensemble(request.path)
     shared = (

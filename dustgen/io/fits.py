@@ -47,7 +47,8 @@ def open_fits(request: Request) -> Source:
     source = stacked(sources, list(chosen.values()))
     others = [label for label, index in labels.items() if index not in chosen]
     if others and request.name is None and not source.stored:
-        note = f"HDU {', '.join(map(str, chosen))} is read; pick another ({', '.join(others[:8])}) as FILE[NAME]"
+        read = ", ".join(label for label, index in labels.items() if index in chosen)
+        note = f"HDU {read} is read; pick another ({', '.join(others[:8])}) as {request.path.name}[NAME]"
         return replace(source, notes=(*source.notes, note))
     return source
 

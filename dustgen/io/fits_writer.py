@@ -98,7 +98,7 @@ def _table(maps: Maps) -> tuple[Header, Any]:
     leading = array_shape(maps)[:-2]
     if (count := math.prod(leading)) > MAX_COLUMNS:
         raise DustgenError(f"a FITS table holds {MAX_COLUMNS} HEALPix maps, and these are {count}: write HDF5 instead")
-    values = np.nan_to_num(to_sky_frame(maps).to_array().reshape(count, -1).T, nan=UNSEEN)
+    values = np.nan_to_num(to_sky_frame(maps).to_array().reshape(count, -1).T, nan=UNSEEN, posinf=UNSEEN, neginf=UNSEEN)
     header = Header({"XTENSION": "BINTABLE", "BITPIX": 8, "NAXIS": 2, "NAXIS1": count * values.itemsize})
     header.update(NAXIS2=len(values), PCOUNT=0, GCOUNT=1, TFIELDS=count)
     for column, place in enumerate(product(*map(range, leading)), 1):

@@ -135,6 +135,7 @@ def _as_patch(source: Source, table: Table, request: Request) -> Source:
         healpix=None,
         convention=convention,
         in_pixel_frame=bool(stokes),
+        is_patch=True,
         notes=(*source.notes, f"a gnomonic patch is cut from nside {table.sphere.nside}"),
     )
 

@@ -1,21 +1,16 @@
 """Laying the user's options over what the files say."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-import numpy as np
-
 from dustgen.errors import DustgenError
 from dustgen.io.source import Request, Source, reading
-from dustgen.maps import Maps
 from dustgen.maps.axes import name_axes
-from dustgen.maps.blanks import mask_blanks
-from dustgen.maps.core import beam_table, unit_list
-from dustgen.maps.units import angle, listed, same_frequencies, split_number, unit_name
+from dustgen.maps.core import unit_list
+from dustgen.maps.units import listed, same_frequencies
 
 _STOKES_WORD = re.compile(r"(?:stokes)?([IQUEB])(?:map|stokes)?", re.IGNORECASE)
 _OTHER_WORD = re.compile(r"((?:log(?:10)?)?(?:NH[I2]?|EBV|tau\d*)|log(?:10)?I)(?:map)?", re.IGNORECASE)
@@ -120,7 +115,7 @@ def _named_by_file(inputs: list[Input]) -> list[Input]:
         if word and len(word) == 1:
             # A lone letter in lower case, or a lone E or B, is too weak a sign.
             word = word.upper() if word in "IQU" or any(word.upper() in pair | {"I"} for pair in pairs) else None
-        note = f"{one.request.path.name}: its name says that it is {word}"
+        note = "fields are taken from the names of the files"
         source = replace(one.source, fields=(word,), notes=(*one.source.notes, note)) if word else one.source
         named.append(replace(one, source=source))
     return named
@@ -130,103 +125,3 @@ def _field_word(request: Request) -> str | None:
     words = re.split(r"[\W_]+", request.path.name.partition(".")[0] if request.name is None else request.name)
     found = [match[1] for word in words if (match := _STOKES_WORD.fullmatch(word) or _OTHER_WORD.fullmatch(word))]
     return found[0] if len(found) == 1 else None
-
-
-def load_input(one: Input, index: slice = slice(None), *, plain: bool = False) -> list[Maps]:
-    """The maps of an input, with Q and U as the source gives them: one Maps, or one per band where units differ.
-
-    Unless `plain`, sentinels and borders of zeros are masked.
-    """
-    source, (fields, freqs) = one.source, one.names
-    maps = Maps(
-        source.load(index),
-        fields=fields,
-        freqs=freqs,
-        unit=source.units,
-        beam=source.beams,
-        pixel_size=source.pixel_size,
-        periodic=source.periodic,
-        axes=one.layout or None,
-        wcs=source.wcs,
-        healpix=source.healpix,
-        provenance=source.provenance,
-    )
-    if not (source.stored or plain):
-        blanked = mask_blanks(maps)
-        maps = blanked.replace(notes=tuple(f"{one.request.path.name}: {note}" for note in blanked.notes))
-    maps = _selected(maps.replace(notes=(*source.notes, *maps.notes)), one)
-    bands, count = maps.sizes[1:3]
-    if one.beam is not None:
-        maps = maps.replace(beams=beam_table(one.beam, bands, count))
-    if one.pixel_size is not None:
-        maps = maps.replace(pixel_size=_pixel_size(one.pixel_size, maps))
-    if one.offset is not None:
-        maps = _with_offset(maps, one.offset)
-    return [maps] if one.unit is None else _with_units(maps, one.unit)
-
-
-def _selected(maps: Maps, one: Input) -> Maps:
-    if one.fields and one.selects_fields:
-        maps = channels(maps, list(range(maps.sizes[1])), [maps.fields.index(name) for name in one.fields])
-    return channels(maps, bands, list(range(maps.sizes[2]))) if (bands := one.chosen_bands) else maps
-
-
-def channels(maps: Maps, bands: list[int], fields: list[int]) -> Maps:
-    """Some of the bands and fields."""
-    if len(set(bands)) < len(bands) or len(set(fields)) < len(fields):
-        raise DustgenError("--fields or --freqs asks for the same map twice: name each once")
-    return maps.replace(
-        data=np.ascontiguousarray(maps.data[:, np.array(bands)[:, None], fields]),
-        fields=tuple(maps.fields[index] for index in fields),
-        units=tuple(maps.units[index] for index in fields),
-        freqs=maps.freqs and tuple(maps.freqs[index] for index in bands),
-        beams=None if maps.beams is None else maps.beams[np.ix_(bands, fields)],
-    )
-
-
-def _pixel_size(given: Any, maps: Maps) -> float:
-    size = angle(given, "pixel size")
-    if size < 1e-9 or maps.healpix:
-        raise DustgenError(f"the pixel size is {given}: expected a positive angle, and none for HEALPix maps")
-    return size
-
-
-def _per_channel(items: list[Any], maps: Maps, option: str) -> np.ndarray:
-    """An option's values with axes (band, field), from one value, or one per band or field."""
-    bands, count = maps.sizes[1:3]
-    if len(items) == bands == count > 1 and len(set(items)) > 1:
-        raise DustgenError(f"--{option} may mean one value per band or per field: give each band in a file of its own")
-    if len(items) not in (1, bands, count):
-        raise DustgenError(
-            f"--{option} has {len(items)} values for {bands} bands of {count} fields: give one, or one each"
-        )
-    values = np.array(items, object)
-    return np.broadcast_to(values if len(items) == count else values[:, None], (bands, count))
-
-
-def _with_offset(maps: Maps, offset: Any) -> Maps:
-    """The maps plus an offset. A zero level belongs to intensity, so beside it Q, U, E and B get one only by field."""
-    parsed = [split_number(item) for item in listed(offset)]
-    if not parsed or any(rest or not math.isfinite(value) for value, rest in parsed):
-        raise DustgenError(f"the offset is {offset!r}: give numbers, in the unit of the maps")
-    table = _per_channel([value for value, _ in parsed], maps, "offset").astype(float)
-    polarised = np.isin(maps.fields, list("QUEB"))
-    if len(parsed) != len(maps.fields) and not polarised.all():
-        table[:, polarised] = 0
-    note = (
-        f"{', '.join(f'{value:g}' for value, _ in parsed)} is added to {', '.join(np.array(maps.fields)[table.any(0)])}"
-    )
-    data = (maps.data + table[..., None, None]).astype(maps.data.dtype)
-    if np.isinf(data).any():
-        raise DustgenError(f"the offset is {offset!r}, which overflows the maps' type")
-    return maps.replace(data=data, notes=(*maps.notes, note) if table.any() else maps.notes)
-
-
-def _with_units(maps: Maps, unit: Any) -> list[Maps]:
-    table = _per_channel([unit_name(name) for name in unit_list(unit)], maps, "unit")
-    rows = [tuple(new or old for new, old in zip(row, maps.units, strict=True)) for row in table]
-    if changed := {old for row in rows for old, new in zip(maps.units, row, strict=True) if old and old != new}:
-        maps = maps.replace(notes=(*maps.notes, f"--unit replaces the file's {', '.join(changed)} without converting"))
-    if len(set(rows)) == 1:
-        return [maps.replace(units=rows[0])]
-    return [channels(maps, [band], list(range(len(row)))).replace(units=row) for band, row in enumerate(rows)]

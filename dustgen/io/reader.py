@@ -11,8 +11,9 @@ import numpy as np
 from dustgen.errors import DustgenError
 from dustgen.io.assembly import Part, assemble, in_pixel_frame, paired, with_names
 from dustgen.io.files import file_format, open_source, parse_path
-from dustgen.io.masks import masked, read_mask
-from dustgen.io.options import Input, load_input, share_options
+from dustgen.io.loading import load_input
+from dustgen.io.masks import Mask, masked, read_mask
+from dustgen.io.options import Input, share_options
 from dustgen.io.output import PathLike
 from dustgen.io.source import Request, reading
 from dustgen.maps import LazyMaps, Maps
@@ -107,7 +108,7 @@ class Job:
 
     inputs: list[Input]
     convention: str | None = None
-    mask: Maps | None = None
+    mask: Mask | None = None
     periodic: bool | None = None
     keep_beams: bool = True
     need_convention: bool = False
@@ -162,12 +163,15 @@ def read_extras(path: PathLike) -> dict[str, Maps | np.ndarray]:
     with reading(request):
         kind = None if os.path.isdir(request.path) else file_format(request.path)
         if kind == "FITS":
-            from dustgen.io.fits import fits_extras as find
+            from dustgen.io.fits import fits_extras
+
+            extras = fits_extras(request.path)
         elif kind == "HDF5":
-            from dustgen.io.hdf5 import hdf5_extras as find
+            from dustgen.io.hdf5 import hdf5_extras
+
+            extras = hdf5_extras(request.path)
         else:
             return {}
-        extras = find(request.path)
     return {
         name: Job([open_input(Request(request.path, name))]).run() if values is None else values
         for name, values in extras.items()
@@ -187,7 +191,7 @@ def read_samples(path: PathLike, example: Maps) -> Maps:
         return read(path)
     lengths = dict(zip(("band", "field"), example.sizes[1:3], strict=True))
     inner = example.array_axes[1:]
-    layouts = [("realisation", *inner), inner, ("realisation", "band", "field"), *[source.axes or inner]]
+    layouts = [("realisation", *inner), inner, ("realisation", "band", "field"), source.axes or inner]
     fitting = [
         axes
         for axes in layouts

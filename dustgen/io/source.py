@@ -49,6 +49,7 @@ class Source:
     convention: str | None = None
     in_pixel_frame: bool = False
     """Whether `load` gives Q and U in the pixel frame, whatever the convention."""
+    is_patch: bool = False
     stored: bool = False
     """Whether dustgen wrote it."""
     provenance: dict[str, Any] = field(default_factory=dict)

@@ -24,8 +24,11 @@ def field_names(fields: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def default_fields(count: int, unit: str | None, has_freqs: bool) -> tuple[str, ...]:
-    """Names for unnamed fields. A lone one is I if its unit is a brightness, or it has a frequency and no unit."""
-    if count == 1 and (is_intensity(unit) or (has_freqs and unit is None)):
+    """Names for unnamed fields. A lone one is I if its unit is a brightness, or it has a frequency and no unit.
+
+    Plain kelvin may be a dust temperature, and so needs a frequency too.
+    """
+    if count == 1 and ((is_intensity(unit) and unit != "K") or (has_freqs and unit in (None, "K"))):
         return ("I",)
     return tuple(f"X{index}" for index in range(count))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from dustgen.errors import DustgenError
 from dustgen.maps.core import Maps, beam_table
 from dustgen.maps.fourier import wavenumbers
+from dustgen.maps.frames import is_polarised
 
 SIGMA_PER_FWHM = 1 / math.sqrt(8 * math.log(2))
 
@@ -56,20 +57,54 @@ def match_beams(maps: Maps, beam: Any = None, *, noise: ArrayLike | None = None)
         return maps, rms
     if maps.pixel_size is None:
         raise DustgenError("bringing maps to one resolution needs the size of a pixel: give --pixel-size")
-    if maps.healpix:
-        raise DustgenError("whole HEALPix maps with different beams cannot be matched: cut a patch with --patch")
     data = maps.data.copy()
-    for band, field in np.argwhere(widths):
-        values = torch.from_numpy(data[:, band, field])
-        variance = None if rms is None else torch.from_numpy(rms[band, field] ** 2)
-        values, variance = _weighted_mean(values, variance, widths[band, field] / maps.pixel_size, bool(maps.periodic))
+    for band, fields in _smoothed_together(maps, widths):
+        width = widths[band, fields[0]]
+        variance = None if rms is None else rms[band, fields] ** 2
+        smoother = _on_sphere if maps.healpix else _on_plane
+        values, variance = smoother(maps, data[:, band, fields], variance, width)
         # A flux per beam grows with the beam's area.
-        per_beam = (maps.units[field] or "").endswith("Jy/beam") and maps.beams[band, field] > 0
-        gain = (target[band, field] / maps.beams[band, field]) ** 2 if per_beam else 1.0
-        data[:, band, field] = values.numpy() * gain
-        if rms is not None and variance is not None:
-            rms[band, field] = variance[0].sqrt().numpy() * gain
+        own = maps.beams[band, fields[0]]
+        gain = 1 + (width / own) ** 2 if (maps.units[fields[0]] or "").endswith("Jy/beam") and own else 1.0
+        data[:, band, fields] = values * gain
+        if rms is not None:
+            rms[band, fields] = np.sqrt(variance) * gain
     return maps.replace(data=data, beams=target), rms
+
+
+def _smoothed_together(maps: Maps, widths: np.ndarray) -> list[tuple[int, list[int]]]:
+    """The channels to smooth, one field at a time but for Q and U on the sphere, whose axes turn."""
+    groups = [[index] for index in range(len(maps.fields))]
+    if maps.healpix and is_polarised(maps):
+        pair = [maps.fields.index("Q"), maps.fields.index("U")]
+        if np.ptp(widths[:, pair], axis=1).any():
+            raise DustgenError("the Q and U of a HEALPix map have different beams: give them the same")
+        groups = [pair, *(group for group in groups if group[0] not in pair)]
+    return [(band, group) for band in range(len(widths)) for group in groups if widths[band, group[0]]]
+
+
+def _on_plane(maps: Maps, values: np.ndarray, variance: Any, fwhm: float) -> tuple[np.ndarray, Any]:
+    pixels = fwhm / (maps.pixel_size or 1)
+    variance = None if variance is None else torch.from_numpy(variance)
+    mean, variance = _weighted_mean(torch.from_numpy(values), variance, pixels, bool(maps.periodic))
+    return mean.numpy(), None if variance is None else variance[0].numpy()
+
+
+def _on_sphere(maps: Maps, values: np.ndarray, variance: Any, fwhm: float) -> tuple[np.ndarray, Any]:
+    from dustgen.maps.sphere import smooth_sphere
+
+    assert maps.healpix
+    count = values.shape[1]
+
+    def joined(parts: np.ndarray) -> np.ndarray:
+        return parts[..., 0, 0, :] + 1j * parts[..., 1, 0, :] if count == 2 else parts[..., 0, 0, :]
+
+    def split(whole: np.ndarray) -> np.ndarray:
+        return np.stack([whole.real, whole.imag][:count], -2)[..., None, :]
+
+    sigma = math.radians(fwhm / 60) * SIGMA_PER_FWHM
+    mean, variance = smooth_sphere(joined(values), None if variance is None else joined(variance), maps.healpix, sigma)
+    return split(mean), None if variance is None else split(variance)
 
 
 def _weighted_mean(

@@ -35,7 +35,7 @@ def _sentinels(plane: np.ndarray) -> list[float]:
 
 
 def _zero_border(plane: np.ndarray) -> np.ndarray | None:
-    """The zeros that reach in from the edge, unless zero is an ordinary value of this map."""
+    """The zeros of a map that has a border of them, unless zero is an ordinary value of this map."""
     zero = plane == 0
     if min(plane.shape) < 8 or not (zero[[0, -1]].any() or zero[:, [0, -1]].any()):
         return None
@@ -49,4 +49,7 @@ def _zero_border(plane: np.ndarray) -> np.ndarray | None:
     # A small blob on a ground of zeros is a map, and so are sparse counts or values clipped at zero.
     blob = inside.sum() < min(plane.size / 8, 64**2)
     common = (zero & inside).sum() > 0.05 * inside.sum() or ndimage.label(inside)[1] > max(8, inside.sum() / 100)
-    return None if blob or common or not border.any() else border
+    if blob or common or not border.any():
+        return None
+    # Where zero marks the border, it marks the gaps between scans too, unless the values are counts.
+    return border if (plane[inside] % 1 == 0).all() else zero

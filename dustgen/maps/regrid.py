@@ -42,18 +42,20 @@ def square_grid(maps: Maps) -> Maps:
 def regrid(maps: Maps, grid: Maps) -> Maps:
     """Maps of surface brightness on the pixels of `grid`, with Q and U turned to its axes.
 
-    Values are first averaged over the larger pixel, then interpolated by a cubic spline. A pixel that touches an
-    invalid one is invalid.
+    Values are first averaged over the larger pixel, then interpolated by a cubic spline. A pixel is valid if most
+    of its area was.
     """
     from scipy.ndimage import distance_transform_edt
 
     data = np.empty((*maps.sizes[:3], *grid.shape), maps.data.dtype)
+    ratio = (grid.pixel_size or 1) / (maps.pixel_size or 1)
     for index in np.ndindex(maps.sizes[:3]):
-        plane = _pixel_average(maps.data[index], (grid.pixel_size or 1) / (maps.pixel_size or 1))
+        plane = _pixel_average(maps.data[index], ratio)
         invalid = np.isnan(plane)
         filled = plane[tuple(distance_transform_edt(invalid, return_distances=False, return_indices=True))]
         values = reprojected(np.nan_to_num(filled), maps.wcs, grid, "bicubic")
-        data[index] = np.where(reprojected(invalid, maps.wcs, grid, "bilinear") < 0.01, values, np.nan)
+        missing = reprojected(_pixel_average(invalid.astype(np.float32), ratio), maps.wcs, grid, "bilinear")
+        data[index] = np.where(missing < 0.49, values, np.nan)
     moved = maps.replace(data=data, wcs=grid.wcs, pixel_size=grid.pixel_size)
     if not is_polarised(maps):
         return moved
