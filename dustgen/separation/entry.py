@@ -1,0 +1,124 @@
+"""`separate`: one entry to every method."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+
+from dustgen.errors import DustgenError
+from dustgen.maps import Maps
+from dustgen.maps.core import beam_table
+from dustgen.runtime import Progress, pick_device, pick_seed
+from dustgen.separation.channels import Channels, noise_levels, rj_scale
+from dustgen.separation.progress import part_of
+from dustgen.separation.result import Separation, stack
+from dustgen.sky.bands import Band, as_bands
+from dustgen.version import __version__
+
+METHODS = {
+    "parametric": "parametric:parametric",
+    "ilc": "blind.ilc:ilc",
+    "fastica": "blind.fastica:fastica",
+    "gmca": "blind.gmca:gmca",
+    "lgmca": "blind.local_gmca:local_gmca",
+    "smica": "blind.smica:smica",
+}
+"""The module of this package, and its function, for each method."""
+
+
+def separate(
+    data: Maps,
+    method: str = "parametric",
+    *,
+    instrument: Any = None,
+    noise: Any = None,
+    seed: int | None = None,
+    device: str | torch.device = "auto",
+    progress: Progress | None = None,
+    **options: Any,
+) -> Separation:
+    """Separate maps in several bands into components. Each realisation is treated on its own.
+
+    Parameters
+    ----------
+    data
+        Flat or HEALPix maps with their frequencies and unit.
+    instrument
+        A name, a file or an `Instrument`, which gives the bandpasses, and the beams and noise where they are not
+        stated. Maps from `observe` bring their own. Without one, each band is a single frequency.
+    noise
+        The rms per pixel in the unit of the data: one value, one per band, one per band and field, or maps.
+    options
+        Those of the method.
+    """
+    run = _method(method, options)
+    maps, bands, rms = _observed(data, instrument, noise)
+    where, accepted, seed = pick_device(device), inspect.signature(run).parameters, pick_seed(seed)
+    results = []
+    for index, sky in enumerate(maps.blocks(1)):
+        common = {"seed": _seed_of(seed, index), "progress": part_of(progress, index, len(maps))}
+        common = {name: value for name, value in common.items() if name in accepted}
+        results.append(run(Channels.of(sky, bands, rms, where), **options, **common))
+    about = {"version": __version__, "method": method, "options": _plain(options), "data_hash": maps.digest()}
+    return replace(stack(results), provenance=about | ({"seed": seed} if "seed" in accepted else {}))
+
+
+def _method(name: str, options: dict[str, Any]) -> Callable[..., Separation]:
+    if name not in METHODS:
+        raise DustgenError(f"unknown method {name!r}: choose from {', '.join(METHODS)}")
+    module, function = METHODS[name].split(":")
+    run: Callable[..., Separation] = getattr(import_module(f"dustgen.separation.{module}"), function)
+    known = [key for key in list(inspect.signature(run).parameters)[1:] if key not in ("seed", "progress")]
+    if unknown := [key for key in options if key not in known]:
+        raise DustgenError(f"{name} has no option {unknown[0]!r}: choose from {', '.join(known)}")
+    return run
+
+
+def _observed(data: Any, instrument: Any, noise: Any) -> tuple[Maps, tuple[Band, ...], np.ndarray]:
+    """The maps with their beams, their bands, and their noise levels."""
+    maps = data if isinstance(data, Maps) or not isinstance(getattr(data, "data", None), Maps) else data.data
+    if not isinstance(maps, Maps):
+        raise DustgenError(f"the data are of type {type(maps).__name__}: wrap them as Maps(array, freqs=, unit=)")
+    if maps.freqs is None:
+        raise DustgenError("separation needs the frequency of each band: give --freqs")
+    seen, levels = None, None
+    if instrument is not None:
+        from dustgen.sky.instruments import instrument as find
+
+        seen = find(instrument).select(maps.freqs)
+    elif "observation" in maps.provenance:
+        from dustgen.sky.observation import recorded
+
+        seen, levels = recorded(maps)
+    bands = as_bands(maps.freqs) if seen is None else seen.bands
+    if seen is not None and maps.beams is None and (maps.healpix or min(maps.shape) > 1):
+        maps = maps.replace(beams=beam_table(seen.beams[:, None], *maps.sizes[1:3]))
+    scale = rj_scale(maps, bands)
+    if noise is None:
+        if seen is None:
+            raise DustgenError("the noise levels are missing: give the rms per pixel with --noise, or an --instrument")
+        if levels is None and maps.pixel_size is None:
+            raise DustgenError("an instrument's noise depends on the size of a pixel: give --pixel-size, or --noise")
+        noise = (seen.noise(maps.fields, maps.pixel_size) if levels is None else levels) / scale
+    return maps, bands, noise_levels(noise, maps, bands)
+
+
+def _seed_of(seed: int, index: int) -> int:
+    return int(np.random.SeedSequence([seed, index]).generate_state(1)[0])
+
+
+def _plain(value: Any) -> Any:
+    """Options as JSON holds them, with maps and other objects only described."""
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        return _plain(value.tolist()) if np.prod(value.shape) <= 100 else f"an array of shape {tuple(value.shape)}"
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if np.isfinite(value) else str(value)
+    return value if isinstance(value, str | int | None) else getattr(value, "name", None) or repr(value)

@@ -1,0 +1,111 @@
+"""What is to be fitted: pixels, a sky model, and the limit on the synchrotron spectrum."""
+
+import copy
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from dustgen.sky import laws
+from dustgen.sky.model import SkyModel, Values
+
+INDEX, CURVATURE = "synchrotron.beta", "synchrotron.curvature"
+
+
+@dataclass(frozen=True)
+class IndexLimit:
+    """Bounds on β + ½ C ln(500 GHz / ν0), which keep a curved spectrum from turning upwards (Jew et al. 2019)."""
+
+    lower: float
+    upper: float
+    nu0: float
+
+    @property
+    def lever(self) -> float:
+        return math.log(500 / self.nu0) / 2
+
+    def nearest(self, beta: Tensor, curvature: Tensor) -> Tensor:
+        """The allowed index nearest to β."""
+        return beta.clamp(self.lower - self.lever * curvature, self.upper - self.lever * curvature)
+
+    def broken(self, values: dict[str, Tensor]) -> Tensor:
+        """Where the parameters are beyond the limit."""
+        return (self.nearest(values[INDEX], values[CURVATURE]) - values[INDEX]).abs() > 0
+
+    def imposed(self, model: SkyModel) -> SkyModel:
+        """A copy of a model in which an index beyond the limit acts as the nearest one, so fits slide along it."""
+        other = copy.copy(model)
+        other.components = tuple(replace(c, law=self._law) if c.name == "synchrotron" else c for c in model.components)
+        return other
+
+    def _law(self, nu: Tensor, beta: Tensor, curvature: Tensor, *, nu0: float) -> laws.Spectrum:
+        nearest = self.nearest(beta, curvature)
+        value, slopes = laws.synchrotron(nu, nearest, curvature, nu0=nu0)
+        return value, {
+            "beta": lambda: slopes["beta"]() * (nearest == beta),
+            "curvature": lambda: slopes["curvature"]() - self.lever * slopes["beta"]() * (nearest != beta),
+        }
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Pixels whose fields, such as Q and U, have the same spectral parameters.
+
+    Attributes
+    ----------
+    data, noise
+        (pixel, field, band), in the model's unit. Missing data are NaN.
+    fixed
+        Parameters held at a value for each pixel: (pixel, field) for amplitudes and (pixel, 1) for the rest.
+    """
+
+    model: SkyModel
+    data: Tensor
+    noise: Tensor
+    fixed: dict[str, Tensor] = field(default_factory=dict)
+    limit: IndexLimit | None = None
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, pixels: Tensor) -> "Problem":
+        return replace(self, data=self.data[pixels], noise=self.noise[pixels], fixed=take(self.fixed, pixels))
+
+    @property
+    def linear(self) -> list[str]:
+        """The free amplitudes."""
+        return [name for name in self.model.free if name in self.model.amplitudes]
+
+    @property
+    def spectral(self) -> list[str]:
+        """The free spectral parameters."""
+        return [name for name in self.model.free if name not in self.model.amplitudes]
+
+    @property
+    def weight(self) -> Tensor:
+        """1 / noise, and 0 for missing data."""
+        return torch.where(self.data.isfinite(), 1 / self.noise, 0.0)
+
+    def holding(self, values: dict[str, Tensor]) -> "Problem":
+        """The problem with more parameters fixed."""
+        model = self.model
+        for name in values:
+            model = model.with_parameter(name, free=False)
+        return replace(self, model=model, fixed=self.fixed | values)
+
+    def table(self, names: list[str]) -> Tensor:
+        """The lower and upper bounds of parameters, and the means and precisions of their priors: (4, parameter)."""
+        parameters = [self.model.parameters[name] for name in names]
+        rows = [[p.lower, p.upper, *((p.prior[0], p.prior[1] ** -2) if p.prior else (0, 0))] for p in parameters]
+        return self.data.new_tensor(rows).view(-1, 4).T
+
+    def penalty(self, values: Values) -> list[Tensor]:
+        """-2 ln of the Gaussian prior, for each of the free parameters among `values` that has one."""
+        priors = {name: self.model.parameters[name].prior for name in self.model.free if name in values}
+        return [((torch.as_tensor(values[name]) - p[0]) / p[1]) ** 2 for name, p in priors.items() if p]
+
+
+def take(values: dict[str, Tensor], pixels: Tensor) -> dict[str, Tensor]:
+    """The parameters of some of the pixels."""
+    return {name: x[pixels] for name, x in values.items()}

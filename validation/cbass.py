@@ -1,0 +1,163 @@
+"""The C-BASS study of Jew et al. (2019, arXiv:1907.11642): what does a 5 GHz survey add to a fit of one pixel?
+
+Intensity and B are each fitted with and without 5 GHz, with the synchrotron curvature fixed at 0 and free, to skies
+whose true curvature is 0 and 0.15. The data have no noise added, as the paper's errors imply.
+"""
+
+import argparse
+import itertools
+import sys
+import time
+
+import numpy as np
+import torch
+
+import dustgen
+from dustgen.separation import improvement, total_errors
+from dustgen.sky.components import component
+from dustgen.sky.model import SkyModel
+
+SUBSTITUTES = """The paper's tables were not at hand.
+From the paper: the laws, the form of the priors, the pixel sizes, β_s, C, T_e, ν_p, the CMB and, at second hand,
+Planck's depths in intensity. Substitutes: all other depths, the bounds, the AME and dust pivots, β_d and T_d, and
+the amplitudes of every pixel, which are invented."""
+
+# GHz: depth in µK_RJ·deg, but for LiteBIRD, in µK_CMB·arcmin.
+CBASS = {5: 73}
+INTENSITY = {0.408: 2.5e6, 22.8: 5.8, 33: 4.2, 40.7: 3.5, 60.7: 3.8, 93.5: 3.9, 28.4: 2.45, 44.1: 2.57, 70.4: 3.08}
+INTENSITY |= {100: 1.0, 143: 0.333, 217: 0.261, 353: 0.198, 545: 0.0855, 857: 0.0319}
+PLANCK_P = {28.4: 3.43, 44.1: 3.8, 70.4: 4.41, 100: 1.53, 143: 0.708, 217: 0.585, 353: 0.567}
+LITEBIRD = {40: 36.8, 50: 23.6, 60: 19.5, 68: 15.9, 78: 13.3, 89: 11.5, 100: 9.0, 119: 7.5, 140: 5.8, 166: 6.3}
+LITEBIRD |= {195: 5.7, 235: 7.5, 280: 13.0, 337: 19.1, 402: 36.9}
+
+PIXELS = ("bright", "mid", "faint", "clear", "empty")
+AMPLITUDES = {
+    "I": {
+        "cmb": [75] * 5,
+        "synchrotron": [45e6, 20e6, 8e6, 6e6, 0],
+        "freefree": [300, 20, 1, 1, 0],
+        "ame": [700, 150, 20, 0, 0],
+        "dust": [2000, 300, 30, 10, 0],
+    },
+    "B": {"cmb": [0] * 5, "synchrotron": [6000, 1500, 300, 60, 0], "dust": [40, 8, 1.5, 1, 0]},
+}
+SPECTRA = {"synchrotron.beta": -3.1, "ame.peak": 25.0, "dust.beta": 1.55, "dust.temperature": 19.0}
+PIVOTS = {"I": {"synchrotron": 0.408, "dust": 545.0}, "B": {"synchrotron": 5.0, "dust": 353.0}}
+BOUNDS = {"synchrotron.beta": (-4, -2), "dust.beta": (0.8, 2.2), "dust.temperature": (12, 45)}
+BOUNDS_I = {"cmb": (0, np.inf), "freefree": (0, 1e4), "ame.peak": (15, 70)}
+
+
+def survey(field: str, cbass: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Frequencies, and the noise in µK_RJ in a pixel of 1° (intensity) or 3° (polarisation)."""
+    rows = list((CBASS if cbass else {}).items()) + list((INTENSITY if field == "I" else PLANCK_P).items())
+    if field == "B":
+        rows += [(freq, depth / 60 * dustgen.maps.units.rj_per_cmb(freq)) for freq, depth in LITEBIRD.items()]
+    freqs, depths = np.array(rows).T
+    return freqs, depths / (1 if field == "I" else 3)
+
+
+def fit(field: str, cbass: bool, free: bool, **options) -> tuple[dustgen.separation.Separation, dict]:
+    """The fit and the truth on a map whose columns are the pixels, with a row for each true curvature."""
+    freqs, noise = survey(field, cbass)
+    parts = [component(name, nu0=PIVOTS[field].get(name)) for name in AMPLITUDES[field]]
+    model = SkyModel(parts, freqs)
+    truth = {name: np.array([x, x], float) for name, x in AMPLITUDES[field].items()}
+    truth |= {name: np.array(x) for name, x in SPECTRA.items() if name in model.parameters}
+    truth["synchrotron.curvature"] = np.array([[0.0], [0.15]])
+    sky = model.predict({name: torch.tensor(x) for name, x in truth.items()}).movedim(-1, 0)
+    maps = dustgen.Maps(sky, fields=field, freqs=freqs, unit="uK_RJ")
+    options |= {"bounds": BOUNDS | (BOUNDS_I if field == "I" else {}), "free": ["synchrotron.curvature"] * free}
+    return dustgen.separate(maps, components=parts, noise=noise, **options), truth
+
+
+def claims(fits: dict) -> list[tuple[str, str, np.ndarray, bool]]:
+    """Rows of: the claim, the paper's figures, ours by pixel, and whether the claim holds here."""
+    rows = []
+
+    def error(field, cbass, free, name, row=0):
+        return total_errors(*fits[field, cbass, free])[name][0, row]
+
+    def gain(field, free, name):
+        (before, truth), (after, _) = fits[field, False, free], fits[field, True, free]
+        return improvement(before, after, truth)[name][0, 0]
+
+    def bias(name):
+        result, truth = fits["B", True, False]
+        return ((result[name].data[0, 0, 0] - truth[name]) / result.errors[name].data[0, 0, 0])[1]
+
+    def within(claim, values, low, high, pixels=slice(4)):
+        """Where the paper gives a range over its pixels, ours, being others, may pass its ends by a quarter."""
+        inside = (values[pixels] > low / 1.25) & (values[pixels] < high * 1.25)
+        rows.append((claim, f"{low:g} to {high:g}" if low < high else f"{low:g}", shown(values, pixels), inside.all()))
+
+    def holds(claim, paper, values, test, pixels=slice(4)):
+        rows.append((claim, paper, shown(values, pixels), bool(np.all(test(values[pixels])))))
+
+    def shown(values, pixels):
+        judged = np.arange(len(PIXELS))[pixels]
+        return [f"{x:.3g}" if i in judged else f"({x:.3g})" for i, x in enumerate(values)]
+
+    every, beta, curvature = slice(5), "synchrotron.beta", "synchrotron.curvature"
+    within("I, C fixed: CMB error with 5 GHz, µK", error("I", True, False, "cmb"), 1.0, 1.3, every)
+    within("I, C fixed: CMB error without, µK", error("I", False, False, "cmb"), 1.0, 2.4, every)
+    within("I, C fixed: β_s improves", gain("I", False, beta), 1.8, 6.4)
+    holds("I, C fixed: ... most where it is bright", "falling", gain("I", False, beta), lambda x: x.argmax() == 0)
+    within("I, C fixed: EM improves", gain("I", False, "freefree"), 1.4, 5.1, slice(2))
+    within("I, C fixed: A_s is unchanged unless faint", gain("I", False, "synchrotron"), 1, 1, slice(2))
+    holds("I, C fixed: ν_p improves with AME", "> 1", gain("I", False, "ame.peak"), lambda x: x > 1, slice(3))
+    holds("I, C fixed: ν_p worsens without", "< 1", gain("I", False, "ame.peak"), lambda x: x < 1, slice(3, 4))
+    within("I, C free: β_s improves", gain("I", True, beta), 1.1, 2.7)
+    within("I, C free: ν_p improves", gain("I", True, "ame.peak"), 1.8, 3.7, slice(2))
+    holds("I, C free: the error volume falls", "3e2, 7e4", gain("I", True, "volume"), lambda x: x > 300 / 1.25)
+    cost = {cbass: error("I", cbass, True, "cmb") / error("I", cbass, False, "cmb") for cbass in (False, True)}
+    within("I: freeing C costs the CMB, without 5 GHz", cost[False], 2, 2)
+    within("I: freeing C costs the CMB, with", cost[True], 1, 3)
+    wrong = error("I", True, False, "cmb", 1)
+    within("I, true C 0.15: CMB error over that at C 0", wrong / error("I", True, False, "cmb"), 1, 1)
+    holds("I, true C 0.15: fixing C beats freeing it", "< 1", wrong / error("I", True, True, "cmb", 1), lambda x: x < 1)
+    within("B, C fixed: β_s improves", gain("B", False, beta), 8.1, 10, slice(3))
+    within("B, C fixed: ... less where it is faint", gain("B", False, beta), 2, 2, slice(3, 4))
+    within("B, C fixed: A_s error with 5 GHz, µK", error("B", True, False, "synchrotron"), 24, 24)
+    within("B, C fixed: ... with no foreground", error("B", True, False, "synchrotron"), 17, 17, slice(4, 5))
+    within("B, C fixed: A_s improves", gain("B", False, "synchrotron"), 11, 65)
+    within("B, C fixed: the CMB improves", gain("B", False, "cmb"), 1, 2)
+    within("B, C free: β_s improves", gain("B", True, beta), 1.8, 5.4)
+    draws = [fits["B", True, True][0].samples[name][:, :, 0, 0].reshape(-1, 5).T for name in (beta, curvature)]
+    correlation = np.array([np.corrcoef(*pair)[0, 1] for pair in zip(*draws, strict=True)])
+    holds("B, C free: β_s and C anticorrelate", "< 0", correlation, lambda x: x < -0.5)
+    loose = fits["B", False, True][0]
+    centre = (loose[curvature].data / loose.errors[curvature].data)[0, 0, 0, 0]
+    holds("B, C free, no 5 GHz: C stays at 0, in σ", "0", centre, lambda x: abs(x) < 1)
+    harm = error("B", True, False, "cmb", 1) / error("B", True, False, "cmb")
+    holds("B, true C 0.15: harms the CMB if bright", "> 1", harm, lambda x: x > 1.25, slice(1))
+    within("B, true C 0.15: ... and not if faint", harm, 1, 1, slice(2, 5))
+    for name, label in (("cmb", "A_CMB too high"), (beta, "β_s flatter"), ("dust.beta", "β_d steeper")):
+        holds(f"B, true C 0.15: {label}, in σ", "> 0", bias(name), lambda x: x > 0, slice(1))
+    return rows
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="500 draws a chain in place of 2000")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    options = {"posterior": True, "draws": 500 if arguments.quick else 2000}
+    options |= {"seed": arguments.seed, "device": arguments.device}
+    print(SUBSTITUTES, end="\n\n")
+    wall, cpu = time.perf_counter(), time.process_time()
+    fits = {case: fit(*case, **options) for case in itertools.product("IB", (False, True), (False, True))}
+    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    rows = claims(fits)
+    print(f"{'Values in brackets are not judged.':46}{'paper':>12}", *(f"{name:>10}" for name in PIXELS))
+    for claim, paper, values, passed in rows:
+        print(f"{claim:46}{paper:>12}", *(f"{x:>10}" for x in values), " ok" if passed else " DIFFERS")
+    rhat, ess = (np.array([result[name].data for result, _ in fits.values()]) for name in ("rhat", "ess"))
+    print(f"\n{sum(row[3] for row in rows)} of {len(rows)} claims hold.")
+    print(f"{rhat.size} fits: largest R-hat {rhat.max():.4f} (limit 1.01), least ESS {ess.min():.0f}")
+    print(f"{wall:.0f} s (limit 600), {cpu:.0f} s of CPU")
+    return int(not (all(row[3] for row in rows) and rhat.max() < 1.01 and wall < 600))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
