@@ -1,0 +1,30 @@
+"""Statistics of maps. They take tensors (..., y, x) on any device, pixel `weights`, and bootstrap `draws`."""
+
+from dustgen.stats.average import average
+from dustgen.stats.bootstrap import bootstrap_weights
+from dustgen.stats.coupling import band_pass, bispectrum, correlation
+from dustgen.stats.distributions import histogram, increments, joint_histogram, quantiles
+from dustgen.stats.minkowski import minkowski_functionals
+from dustgen.stats.polarised import angle_between, angle_dispersion, polarisation_angle, polarisation_fraction
+from dustgen.stats.scales import resolved_scales
+from dustgen.stats.spectra import power_spectra, ring_edges
+
+__all__ = [
+    "angle_between",
+    "angle_dispersion",
+    "average",
+    "band_pass",
+    "bispectrum",
+    "bootstrap_weights",
+    "correlation",
+    "histogram",
+    "increments",
+    "joint_histogram",
+    "minkowski_functionals",
+    "polarisation_angle",
+    "polarisation_fraction",
+    "power_spectra",
+    "quantiles",
+    "resolved_scales",
+    "ring_edges",
+]

@@ -43,17 +43,19 @@ def power_spectra(
     *,
     domain: Domain | None = None,
     weights: Tensor | None = None,
+    draws: Tensor | None = None,
 ) -> Spectra:
     """Spectra of maps (..., channel, y, x) for pairs of channels, by default each with itself.
 
-    With a `domain`, the maps must be embedded in it. `weights` act after the maps are filtered to each ring, so
-    they move no power between rings. An empty ring gives NaN.
+    With a `domain`, the maps must be embedded in it. `weights` and `draws` act after the maps are filtered to each
+    ring, so they move no power between rings. An empty ring gives NaN.
     """
     shape = (x.shape[-2], x.shape[-1])
     pairs = pairs or [(i, i) for i in range(x.shape[-3])]
     first, second = (list(side) for side in zip(*pairs, strict=True))
+    x = x - x[..., :1, :1]
     unit = x.abs().amax((-2, -1), keepdim=True).clamp_min(torch.finfo(x.dtype).tiny)
-    x = (x - x[..., :1, :1]) / unit
+    x = x / unit
     transform = rfft2(x if domain is None else weighted_field(x, domain))
 
     k = wavenumbers(shape, half=True, device=x.device)
@@ -67,12 +69,12 @@ def power_spectra(
         return sums.index_add_(-1, index.flatten(), (values * copies).flatten(-2))[..., :rings]
 
     modes = ring_sum(torch.ones_like(k))
-    if weights is None:
+    if weights is None and draws is None:
         products = ((transform[..., i, :, :] * transform[..., j, :, :].conj()).real for i, j in pairs)
         power = torch.stack([ring_sum(product) for product in products], -2) / k.new_tensor(math.prod(shape))
     else:
         bands = (irfft2(transform * (index == ring), s=shape) for ring in range(rings))
-        variances = [average(band[..., first, :, :] * band[..., second, :, :], weights) for band in bands]
+        variances = [average(band[..., first, :, :] * band[..., second, :, :], weights, draws) for band in bands]
         power = torch.stack(variances, -1).double() * math.prod(shape)
     unit = unit.double()[..., 0]
     return Spectra(ring_sum(k) / modes, modes, power / modes * unit[..., first, :] * unit[..., second, :])

@@ -1,0 +1,45 @@
+"""`dustgen validate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dustgen.cli.options import Device, Inputs, Overwrite, progress_bar, reads_maps
+
+
+@reads_maps
+def validate(
+    inputs: Inputs,
+    samples: Annotated[str, typer.Option(metavar="FILE", help="The realisations: a file, or an ensemble's folder.")],
+    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE.html", help="The report.")] = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE.json", help="The verdict and every curve.")] = None,
+    figures: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder for each figure as a PDF.")] = None,
+    lmin: Annotated[float | None, typer.Option(metavar="L", help="The lowest multipole to judge.")] = None,
+    lmax: Annotated[float | None, typer.Option(metavar="L", help="The highest; by default the last resolved.")] = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Judge realisations against their example. The exit status is 0 for a pass, and 1 otherwise."""
+    from dustgen import validation
+    from dustgen.io import atomic_output, check_output, read_samples
+    from dustgen.validation.kinds import FIGURES
+    from dustgen.validation.report import HTML_SUFFIXES, JSON_SUFFIXES
+
+    wanted = ((output, HTML_SUFFIXES), (json, JSON_SUFFIXES))
+    paths = [check_output(path, overwrite, suffixes) for path, suffixes in wanted if path]
+    pdfs = {name: check_output(figures / f"{name}.pdf", overwrite) for name in FIGURES} if figures else {}
+    example = inputs.read()
+    realisations = read_samples(samples, example)
+    with progress_bar("Validating") as progress:
+        report = validation.validate(example, realisations, lmin=lmin, lmax=lmax, device=device, progress=progress)
+    typer.echo(report.summary())
+    for path in paths:
+        report.save(path, overwrite)
+        typer.echo(f"wrote {path}")
+    if figures:
+        for name in report.figures:
+            with atomic_output(pdfs[name], overwrite) as temporary:
+                report.figure(name).savefig(temporary, dpi=300)
+        typer.echo(f"wrote {len(report.figures)} figures in {figures}")
+    raise typer.Exit(0 if report.passed else 1)
