@@ -12,8 +12,8 @@ from dustgen.sky import least_squares as lsq
 from dustgen.sky.laws import Spectrum
 from dustgen.sky.model import SkyModel, Values
 
-PASSES = (10, 40, 400)
-"""Steps allowed. The pixels left after each pass are gathered for the next, so that a few do not hold up a batch."""
+PASSES = (20, 400)
+"""Steps allowed. The pixels left by the first pass are gathered for the second, so that a few hold up no batch."""
 
 
 @dataclass(frozen=True)

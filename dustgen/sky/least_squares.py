@@ -19,9 +19,19 @@ TOLERANCE = 1e-9
 """A problem has converged when a step would gain less than this fraction of its cost."""
 
 
-def select(context: Context, index: Tensor | slice) -> dict[str, Tensor]:
+def take(x: Tensor, index: Tensor) -> Tensor:
+    """x[..., index], which this computes three times faster on a CPU."""
+    return x.gather(-1, index.expand(*x.shape[:-1], -1))
+
+
+def put(x: Tensor, index: Tensor, values: Tensor) -> None:
+    """x[..., index] = values."""
+    x.scatter_(-1, index.expand(*x.shape[:-1], -1), values)
+
+
+def select(context: Context, index: Tensor) -> dict[str, Tensor]:
     """The context of some of the problems."""
-    return {key: x if x.shape[-1] == 1 else x[..., index] for key, x in context.items()}
+    return {key: x if x.shape[-1] == 1 else take(x, index) for key, x in context.items()}
 
 
 def normal_equations(columns: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +50,7 @@ def diagonal(matrix: Tensor) -> Tensor:
 def solve(matrix: Tensor, vector: Tensor, active: Tensor) -> Tensor:
     """Solve positive semi-definite systems in their active unknowns. The others, and undetermined ones, are 0."""
     size, least = len(vector), SINGULAR * diagonal(matrix)
-    work = torch.cat([matrix.expand(-1, -1, vector.shape[-1]), vector[:, None]], 1)
+    work = torch.cat([matrix, vector[:, None]], 1)
     rows = []
     for k in range(size):
         pivot = work[k, k]
@@ -73,7 +83,7 @@ def invert(matrix: Tensor) -> Tensor:
 def bounded_step(matrix: Tensor, vector: Tensor, x: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
     """The point that x reaches on a quadratic's Newton step, turning along each bound that it meets."""
     held = ((x <= lower) & (vector <= 0)) | ((x >= upper) & (vector >= 0))
-    return _walk(matrix.expand(-1, -1, x.shape[-1]), vector, x, lower, upper, ~held)
+    return _walk(matrix, vector, x, lower, upper, ~held)
 
 
 def _walk(matrix: Tensor, vector: Tensor, x: Tensor, lower: Tensor, upper: Tensor, active: Tensor) -> Tensor:
@@ -81,13 +91,13 @@ def _walk(matrix: Tensor, vector: Tensor, x: Tensor, lower: Tensor, upper: Tenso
     end = x + step
     stopped = ((end < lower) | (end > upper)).any(0).nonzero()[:, 0]
     if len(stopped):
-        matrix, vector, x, step, active = (t[..., stopped] for t in (matrix, vector, x, step, active))
+        matrix, vector, x, step, active = (take(t, stopped) for t in (matrix, vector, x, step, active))
         bound = torch.where(step < 0, lower, upper)
         reach = torch.where(step == 0, torch.inf, (bound - x) / step)
         fraction = reach.amin(0)
         met, step = reach <= fraction, step * fraction
         x = torch.where(met, bound, (x + step).clamp(lower, upper))
-        end[:, stopped] = _walk(matrix, vector - (matrix * step).sum(1), x, lower, upper, active & ~met)
+        put(end, stopped, _walk(matrix, vector - (matrix * step).sum(1), x, lower, upper, active & ~met))
     return end
 
 
@@ -99,7 +109,6 @@ def levenberg_marquardt(
     `floor` is a gain in cost, one per problem, that rounding hides. Returns x, the cost, JᵀJ and whether it converged.
     """
     x, cost, matrix, vector = evaluate(start, context)
-    matrix = matrix.expand(-1, -1, len(cost))
     results = x.clone(), cost.clone(), matrix.clone(), torch.zeros_like(cost, dtype=torch.bool)
     index, damping = torch.arange(len(cost), device=cost.device), torch.full_like(cost, 1e-6)
     for step in range(steps + 1):
@@ -112,16 +121,18 @@ def levenberg_marquardt(
         done = converged | ~expected.isfinite() | (step == steps)
         if len(finished := done.nonzero()[:, 0]):
             for result, now in zip(results, (x, cost, matrix, converged & cost.isfinite()), strict=True):
-                result[..., index[finished]] = now[..., finished]
+                put(result, index[finished], take(now, finished))
             if not len(rest := (~done).nonzero()[:, 0]):
                 break
             state = (x, cost, matrix, vector, trial, expected, damping, floor, index)
-            x, cost, matrix, vector, trial, expected, damping, floor, index = (t[..., rest] for t in state)
+            x, cost, matrix, vector, trial, expected, damping, floor, index = (take(t, rest) for t in state)
             context = select(context, rest)
         new = evaluate(trial, context)
         gain = ((cost - new[1]) / expected).nan_to_num(-1.0)
-        x, cost, matrix, vector = (
-            torch.where(gain > 0, after, before) for after, before in zip(new, (x, cost, matrix, vector), strict=True)
-        )
-        damping = torch.where(gain > 0.25, damping * torch.where(gain > 0.75, 0.1, 1.0), (damping * 10).clamp(min=1e-7))
+        if len(failed := (gain <= 0).nonzero()[:, 0]):
+            for after, before in zip(new, (x, cost, matrix, vector), strict=True):
+                put(after, failed, take(before, failed))
+        x, cost, matrix, vector = new
+        eased = damping * (1 - (2 * gain - 1) ** 3).clamp(min=0.1)
+        damping = torch.where(gain > 0.25, eased, (damping * 3).clamp(min=3e-6))
     return results

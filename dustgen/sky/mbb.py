@@ -46,8 +46,8 @@ def fit_mbb(
     unit: str,
     *,
     noise: Tensor | float | None = None,
-    beta: float | None = None,
-    temperature: float | None = None,
+    beta: Tensor | float | None = None,
+    temperature: Tensor | float | None = None,
     nu0: float | None = None,
 ) -> MBBFit:
     """Fit an amplitude, β and T to data (..., band), in a unit such as MJy/sr, K_RJ or K_CMB.
@@ -60,24 +60,38 @@ def fit_mbb(
     if data.shape[-1] != len(bands):
         raise DustgenError(f"the data have {data.shape[-1]} bands on their last axis, but {len(bands)} were named")
     reference = min(range(len(bands)), key=lambda i: abs(bands[i].freq - (nu0 or bands[0].freq)))
-    held = {key: value for key, value in (("temperature", temperature), ("beta", beta)) if value is not None}
+    held: dict[str, Tensor | float] = {k: x for k, x in (("temperature", temperature), ("beta", beta)) if x is not None}
     for key in ("temperature", "beta"):
         if 3 - len(held) > len(set(bands)):
             held.setdefault(key, COMPONENTS["dust"].parameters[key].value)
-    if not held.get("temperature", 1) > 0:
-        raise DustgenError(f"the dust temperature is {temperature} K: give a positive one")
+
+    def by_pixel(x: Tensor | float, shape: Sequence[int]) -> Tensor:
+        return torch.as_tensor(x, dtype=torch.float64, device=data.device).expand(shape).reshape(-1)
+
+    values = {f"dust.{key}": by_pixel(x, data.shape[:-1]) for key, x in held.items()}
+    if not all(x.isfinite().all() and (name == "dust.beta" or (x > 0).all()) for name, x in values.items()):
+        raise DustgenError(f"the dust has β = {beta} and T = {temperature}: give a finite β and a positive T")
     # All flux units give the same fit, Jy/pixel and Jy/beam included.
     unit = "MJy/sr" if "Jy/" in str(unit_name(unit)) else unit
     model = SkyModel([component("dust", nu0=bands[reference].freq)], bands, unit, device=data.device)
     for key, (lower, upper) in RANGES.items():
         model = model.with_parameter(f"dust.{key}", lower=lower, upper=upper, free=key not in held)
     flat = data.reshape(-1, len(bands)).double()
-    rms = (
-        flat.abs() if noise is None else torch.as_tensor(noise, device=data.device).expand_as(data).reshape(flat.shape)
-    )
-    result = fit(model, flat, rms, {f"dust.{key}": value for key, value in held.items()})
-    amplitude = model.mixing(result.values)[..., reference, 0] * result.values["dust"]
+    rms = flat.abs() if noise is None else by_pixel(noise, data.shape).reshape(flat.shape)
+    result = fit(model, flat, rms, values or _start(model, flat))
+    amplitude = SkyModel(model.components, [bands[reference]], unit).predict(result.values)[:, 0]
     maps = [amplitude, *(result.values[f"dust.{key}"].where(amplitude.isfinite(), torch.nan) for key in RANGES)]
     amplitude, betas, temperatures, converged = (x.reshape(data.shape[:-1]) for x in (*maps, result.converged))
     residual = result.residual.reshape(data.shape)
     return MBBFit(amplitude, betas, temperatures, residual, converged, bands[reference].freq, tuple(sorted(held)))
+
+
+def _start(model: SkyModel, data: Tensor) -> dict[str, Tensor]:
+    """β and T from the logarithm of each spectrum, which is nearly linear in β and 1/T."""
+    usual, beta, temperature = model.mixing(), *(model.parameters[f"dust.{key}"].value for key in RANGES)
+    slopes = model.jacobian({"dust": 1.0}) / usual
+    _, by_beta, by_temperature = (torch.linalg.pinv(slopes) @ (data.T / usual).log()).nan_to_num(0, 0, 0)
+    return {
+        "dust.beta": beta + by_beta,
+        "dust.temperature": temperature / (1 - by_temperature / temperature).clamp(0.2),
+    }
