@@ -1,0 +1,203 @@
+"""Each pixel's own spectrum, continued to other frequencies.
+
+A pixel's modified blackbody is fitted to its intensity, and what the bands hold beyond it is interpolated in ln ν.
+Intensity is corrected in its logarithm, so it stays positive and is a modified blackbody outside the bands. Q and U are
+corrected linearly, so nothing is singular where they vanish. Outside the bands they follow the first moments in β and T
+(Chluba, Hill & Abitbol 2017; Vacher et al. 2023), so that the angle goes on turning.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from scipy.interpolate import CubicSpline
+from torch import Tensor
+
+from dustgen.errors import DustgenError
+from dustgen.maps import Maps
+from dustgen.maps.polarisation import eb_to_qu, qu_to_eb
+from dustgen.maps.units import conversion, frequencies, same_frequencies
+from dustgen.runtime import pick_device
+from dustgen.sky.bands import Band, as_bands, quadrature
+from dustgen.sky.laws import modified_blackbody
+from dustgen.sky.mbb import fit_mbb
+from dustgen.sky.model import SkyModel
+
+MOMENT_SPREAD, BAND_ERROR = (0.2, 3.0), 0.003
+"""The spread of β and T (K) along a line of sight, and a band's relative error: they set how far a trend is trusted."""
+LEAST_POSITIVE = 0.99
+"""With fewer of its pixels positive than this, an intensity lacks its zero level, and pixels are not fitted singly."""
+
+
+def continue_spectrum(
+    maps: Maps,
+    freqs: Any,
+    *,
+    beta: float | None = None,
+    temperature: float | None = None,
+    device: str | torch.device = "auto",
+) -> Maps:
+    """Dust maps at other frequencies, in the same fields and units. Bands that the maps have come back unchanged.
+
+    `beta` and `temperature` (K) are held where given. One band needs both; with two bands, T is 20 K unless given.
+    """
+    freqs, device = frequencies(freqs), pick_device(device)
+    own, factors = brightness_factors(maps)
+    if len(own) == 1 and None in (beta, temperature) and not same_frequencies(own * len(freqs), freqs):
+        raise DustgenError("one band does not tell the spectrum of the dust: give --beta and --temperature")
+    back = np.array([_per_unit(maps, field, freqs) for field in range(len(maps.fields))]).T
+    result = np.empty((len(maps), len(freqs), *maps.sizes[2:]), maps[0].data.dtype)
+    size = max(1, 2**18 // int(np.prod(maps.shape)))
+    for start, block in zip(range(0, len(maps), size), maps.blocks(size), strict=True):
+        dust = torch.tensor(block.data * factors[..., None, None], device=device)
+        spectra = DustSpectra.fit(dust, own, maps.fields, beta, temperature, flat=maps.healpix is None)
+        result[start : start + size] = spectra.through(freqs).cpu().numpy() / back[..., None, None]
+        for new, old in np.argwhere([[same_frequencies([a], [b]) for b in own] for a in freqs]):
+            result[start : start + size, new] = block.data[:, old]
+    beams = None if maps.beams is None else np.repeat(maps.beams[:1], len(freqs), 0)
+    return maps.replace(data=result, freqs=freqs, beams=beams)
+
+
+def brightness_factors(maps: Maps) -> tuple[tuple[float, ...], np.ndarray]:
+    """The frequencies of dust maps, and the µK_RJ per unit of each (band, field). Maps with no spectrum are refused."""
+    if others := [name for name in maps.fields if name not in tuple("IQUEB")]:
+        raise DustgenError(f"no emission law applies to the field {others[0]}: name I, Q, U, E or B with --fields")
+    if maps.freqs is None:
+        raise DustgenError("the frequencies of the dust maps are unknown: give --freqs")
+    if None in maps.units:
+        raise DustgenError("the unit of the dust maps is unknown, and their spectrum depends on it: give --unit")
+    ordered = sorted(maps.freqs)
+    if any(same_frequencies([a], [b]) for a, b in zip(ordered, ordered[1:], strict=False)):
+        raise DustgenError(f"two of the bands {maps.freqs} have one frequency: keep one of them")
+    if maps.beams is not None and not np.allclose(maps.beams, maps.beams[:1]):
+        raise DustgenError("the bands have different beams, so a pixel has no one spectrum: smooth them to the widest")
+    return maps.freqs, np.array([_per_unit(maps, field, maps.freqs) for field in range(len(maps.fields))]).T
+
+
+def _per_unit(maps: Maps, field: int, freqs: Sequence[float]) -> np.ndarray:
+    """µK_RJ per unit of one field. An unknown pixel or beam area is the same in every band, so any will do."""
+    beam = 1.0 if maps.beams is None else maps.beams[0, field]
+    return np.ones(len(freqs)) * conversion(
+        maps.units[field], "uK_RJ", freqs, pixel_size=maps.pixel_size or 1, beam=beam
+    )
+
+
+@dataclass(frozen=True)
+class DustSpectra:
+    """The spectrum of every pixel of some dust maps.
+
+    Attributes
+    ----------
+    beta, temperature, positive
+        (realisation, y, x); the last marks intensities that are positive in every band.
+    ratios
+        The maps over their modified blackbodies, (realisation, band, field, y, x), with E and B as Q and U if `turned`.
+    """
+
+    freqs: tuple[float, ...]
+    fields: tuple[str, ...]
+    beta: Tensor
+    temperature: Tensor
+    positive: Tensor
+    ratios: Tensor
+    turned: bool
+
+    @classmethod
+    def fit(
+        cls,
+        dust: Tensor,
+        freqs: tuple[float, ...],
+        fields: tuple[str, ...],
+        beta: Tensor | float | None = None,
+        temperature: Tensor | float | None = None,
+        *,
+        flat: bool = True,
+    ) -> Self:
+        """From maps (realisation, band, field, y, x) in µK_RJ. A held β or T is a number, or one per realisation."""
+        turned = flat and {"E", "B"} <= set(fields)
+        dust = _turn(dust, fields, eb_to_qu) if turned else dust
+        held = [x if x is None else torch.as_tensor(x).to(dust.device).expand(len(dust)) for x in (beta, temperature)]
+        maps = _mean_spectrum(dust, freqs, fields, held)
+        positive = torch.zeros_like(dust[:, 0, 0], dtype=torch.bool)
+        if "I" in fields:
+            intensity = dust[:, :, fields.index("I")].movedim(1, -1)
+            positive = (intensity > 0).all(-1)
+            physical = positive.sum((1, 2)) >= LEAST_POSITIVE * intensity.isfinite().all(-1).sum((1, 2))
+            positive &= physical[:, None, None]
+            if len(freqs) > 1 and (beta is None or temperature is None):
+                given = [x if x is None else x[:, None, None] for x in held]
+                own = fit_mbb(intensity, freqs, "uK_RJ", beta=given[0], temperature=given[1])
+                maps = [x.where(positive, mean) for x, mean in zip((own.beta, own.temperature), maps, strict=True)]
+        betas, temperatures = (x.to(dust.dtype) for x in maps)
+        law = _law(dust.new_tensor(freqs), betas, temperatures, freqs)
+        ratios = dust / law[:, :, None]
+        return cls(freqs, fields, betas.expand_as(positive), temperatures.expand_as(positive), positive, ratios, turned)
+
+    def through(self, bands: Sequence[Band | float], unit: str = "uK_RJ", tilt: Tensor | None = None) -> Tensor:
+        """What bands read, (realisation, band, field, y, x). `tilt`, per realisation, is added to β about 353 GHz."""
+        ratios = self.ratios
+        nodes, weights = quadrature(as_bands(bands), unit)
+        result = ratios.new_empty(len(ratios), len(nodes), *ratios.shape[2:])
+        uniform = self.beta.stride(-1) == self.temperature.stride(-1) == 0
+        beta, temperature = (x[:, :1, :1] if uniform else x for x in (self.beta, self.temperature))
+        logs = ratios[:, :, self.fields.index("I")].log() if self.positive.any() and len(self.freqs) > 1 else None
+        for band, (nu, weight) in enumerate(zip(nodes, weights, strict=True)):
+            nu, weight = nu[weight > 0], weight[weight > 0].to(ratios)
+            spline, linear = (ratios.new_tensor(matrix) for matrix in _interpolators(self.freqs, nu.numpy()))
+            nu = nu.to(ratios)
+            weight = weight if tilt is None else weight * (nu / 353) ** tilt[:, None]
+            law = _law(nu, beta, temperature, self.freqs) * weight[..., None, None]
+            result[:, band] = (_mix(linear.T, law)[:, :, None] * ratios).sum(1)
+            if logs is not None:
+                intensity = result[:, band, self.fields.index("I")]
+                intensity.copy_((_mix(spline, logs).exp() * law).sum(1).where(self.positive, intensity))
+        return _turn(result, self.fields, qu_to_eb) if self.turned else result
+
+
+def _law(nu: Tensor, beta: Tensor, temperature: Tensor, freqs: Sequence[float]) -> Tensor:
+    """Modified blackbodies, (realisation, frequency, y, x)."""
+    return modified_blackbody(nu[:, None, None], beta[:, None], temperature[:, None], nu0=min(freqs))[0]
+
+
+def _mix(matrix: Tensor, maps: Tensor) -> Tensor:
+    """A matrix applied to the second axis of (realisation, frequency, y, x)."""
+    return (matrix @ maps.flatten(2)).unflatten(2, maps.shape[2:])
+
+
+def _mean_spectrum(dust: Tensor, freqs: Sequence[float], fields: Sequence[str], held: Sequence[Any]) -> list[Tensor]:
+    """β and T, (realisation, 1, 1), of each realisation's fluctuations in intensity, or else in polarisation."""
+    maps = (dust[:, :, [fields.index("I")]] if "I" in fields else dust).double()
+    maps = maps.where(maps.isfinite().all(1, keepdim=True), torch.nan)
+    spread = (maps - maps.nanmean((3, 4), keepdim=True)).square().nanmean((2, 3, 4))
+    rms = spread.where(spread > 0, maps.square().nanmean((2, 3, 4))).sqrt()
+    fit = fit_mbb(rms, freqs, "uK_RJ", beta=held[0], temperature=held[1])
+    # Maps of zeros have no spectrum, and stay zero under any.
+    return [fit.beta.nan_to_num(1.54)[:, None, None], fit.temperature.nan_to_num(20.0)[:, None, None]]
+
+
+def _interpolators(freqs: Sequence[float], nu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Two matrices from values at `freqs` to values at `nu`, both exact at `freqs` and with a continuous slope.
+
+    The first is a spline that is constant outside the bands. The second adds the trend of the first moments.
+    """
+    count, order = len(freqs), np.argsort(freqs)
+    if count == 1:
+        return np.ones((len(nu), 1)), np.ones((len(nu), 1))
+    knots = np.log(freqs)[order]
+    spline = CubicSpline(knots, np.eye(count)[order], bc_type="clamped")(np.log(nu).clip(knots[0], knots[-1]))
+    model = SkyModel(["dust"], [*freqs, *nu])
+    moments = (model.jacobian({"dust": 1.0})[:, 1:] / model.mixing()).numpy() * MOMENT_SPREAD
+    inside, outside = np.split(moments - moments[:count].mean(0), [count])
+    trend = np.linalg.solve(inside.T @ inside + BAND_ERROR**2 * np.eye(2), inside.T)
+    return spline, spline + (outside - spline @ inside) @ trend
+
+
+def _turn(maps: Tensor, fields: Sequence[str], transform: Any) -> Tensor:
+    """The maps with a transform between Q, U and E, B applied to the fields called E and B."""
+    pair = [fields.index("E"), fields.index("B")]
+    polarised, result = maps[:, :, pair], maps.clone()
+    invalid = polarised.isnan().any(2, keepdim=True)
+    result[:, :, pair] = torch.stack(transform(*polarised.nan_to_num(0.0).unbind(2)), 2).masked_fill(invalid, torch.nan)
+    return result
