@@ -1,0 +1,242 @@
+"""Mock observations of dust realisations, with their truth."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from dustgen import io
+from dustgen.errors import DustgenError
+from dustgen.io.output import PathLike
+from dustgen.maps import LazyMaps, Maps, units
+from dustgen.maps.axes import field_names
+from dustgen.runtime import Progress, pick_device, pick_seed
+from dustgen.sky import instruments
+from dustgen.sky.bands import conversion
+from dustgen.sky.components import COMPONENTS
+from dustgen.sky.observer import Observer
+from dustgen.sky.scaling import dust_power
+from dustgen.version import __version__
+
+FORMAT = 1
+MOST_VALUES = 2**27
+"""A larger observation is not held in memory, but made again whenever a part of it is read."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Data, and the maps that went into them.
+
+    `truth` has each component's amplitude, in the unit and at the frequency that `separate` uses, and the spectral
+    parameters that vary. Its maps have the dust's beam. The instrument and the noise are in `data.provenance`.
+    """
+
+    data: Maps
+    truth: dict[str, Maps]
+
+    @property
+    def instrument(self) -> instruments.Instrument:
+        return instruments.Instrument.from_record(self.data.provenance["observation"]["instrument"])
+
+    @property
+    def noise(self) -> np.ndarray:
+        """The rms in a pixel, (band, field), in the unit of the data."""
+        levels = np.array(self.data.provenance["observation"]["noise_uK_RJ"])
+        return levels * conversion(self.instrument.bands, "uK_RJ", str(self.data.units[0]))[:, None]
+
+    def write(self, path: PathLike, overwrite: bool = False) -> None:
+        """Write one FITS or HDF5 file, in which the truth of "cmb" is called "truth_cmb"."""
+        io.check_output(path, overwrite, io.RICH_SUFFIXES)
+        io.write(self.data, path, overwrite, extras={f"truth_{name}": maps for name, maps in self.truth.items()})
+
+
+def read_observation(path: PathLike) -> Observation:
+    """An observation that `Observation.write` wrote."""
+    data = io.read(path, keep_beams=True)
+    if recorded(data) is None:
+        raise DustgenError(f"{path} was not written by dustgen observe: read it with dustgen.read")
+    extras = {name.removeprefix("truth_"): maps for name, maps in io.read_extras(path).items()}
+    return Observation(data, {name: maps for name, maps in extras.items() if isinstance(maps, Maps)})
+
+
+def recorded(maps: Maps) -> tuple[instruments.Instrument, np.ndarray | None] | None:
+    """The instrument that observed some maps and their noise rms, (band, field) in µK_RJ, if `observe` made them."""
+    if (record := maps.provenance.get("observation")) is None:
+        return None
+    if record["format"] > FORMAT:
+        raise DustgenError(f"the observation has format {record['format']}, newer than {FORMAT}: upgrade dustgen")
+    whole = instruments.Instrument.from_record(record["instrument"])
+    part = whole.select(maps.freqs)
+    if not (noise := np.array(record["noise_uK_RJ"])).any() or not set(maps.fields) <= set(record["fields"]):
+        return part, None
+    return part, noise[np.ix_([*map(whole.channels.index, part.channels)], [*map(record["fields"].index, maps.fields)])]
+
+
+def observe(
+    dust: Maps,
+    instrument: Any,
+    *,
+    components: str | Sequence[str] = ("cmb", "synchrotron"),
+    r: float | None = None,
+    lensing: float | None = None,
+    dust_amplitude: float | None = None,
+    dust_spectrum: str | None = None,
+    dust_ell: float = 80.0,
+    beta: float | None = None,
+    temperature: float | None = None,
+    parameters: Mapping[str, float] | None = None,
+    noise: float = 1.0,
+    bands: Any = None,
+    fields: str | Sequence[str] | None = None,
+    beam: Any = None,
+    pixel_size: Any = None,
+    unit: str = "uK_CMB",
+    seed: int | None = None,
+    start: int = 0,
+    device: str | torch.device = "auto",
+    progress: Progress | None = None,
+) -> Observation:
+    """Add other components to dust realisations, and pass them through an instrument's bandpasses, beams and noise.
+
+    Parameters
+    ----------
+    instrument
+        A name such as "planck" or "litebird+cbass", a TOML file, or frequencies.
+    components
+        Besides dust: any of cmb, synchrotron, freefree, ame, sz and co.
+    r, lensing
+        The CMB's tensor-to-scalar ratio (0) and lensing amplitude (1).
+    dust_amplitude, dust_spectrum, dust_ell
+        Scale the dust so that D_ℓ of this spectrum (BB, or TT if there is no polarisation) at 353 GHz has this value,
+        in µK_CMB². One factor serves all the realisations, so they keep their scatter.
+    beta, temperature
+        Of the dust, where its bands do not tell them: by default 1.54 and 20 K.
+    parameters
+        Other settings of the sky, such as {"synchrotron.beta": -3}.
+    noise
+        A factor on the noise. With 0 none is added, and the instrument's own levels are recorded.
+    bands, fields, beam
+        Observe only these frequencies, or these fields, or with one FWHM in place of the instrument's beams.
+    pixel_size
+        Lay the dust on pixels of this size. Its beam stays the same number of pixels wide.
+    seed, start
+        What is drawn for a realisation depends only on the seed and its index, which counts from `start`.
+    """
+    device, seed = pick_device(device), pick_seed(seed)
+    if not isinstance(dust, Maps) or not len(dust) or start < 0:
+        raise DustgenError("observe takes Maps with one or more realisations, numbered from a start of 0 or more")
+    dust = _placed(dust, pixel_size, arbitrary=dust_amplitude is not None)
+    names = [str(name).lower() for name in units.listed(components) if name not in ("", "none")]
+    chosen = _adapted(instruments.instrument(instrument), bands, beam)
+    fields, unit = None if fields is None else field_names(fields), str(units.unit_name(unit))
+    observer = Observer(dust, chosen, names, fields=fields, unit=unit, device=device)
+    if bands is not None and (lost := [c.band.freq for c in chosen.channels if c not in observer.instrument.channels]):
+        raise DustgenError(f"{chosen.name} measures only I at {lost[0]:g} GHz: leave it out, or give --out-fields I")
+    given = {"r": r, "lensing": lensing, "dust.beta": beta, "dust.temperature": temperature, "noise": noise}
+    values = {name: float(x) for name, x in (given | dict(parameters or {})).items() if x is not None}
+    if dust_amplitude is not None:
+        spectrum = dust_spectrum or ("TT" if dust.fields == ("I",) else "BB")
+        held = values.get("dust.beta"), values.get("dust.temperature")
+        power = dust_power(dust, spectrum, dust_ell, *held, device=device)
+        if not (power > 0 and 0 <= dust_amplitude < math.inf):
+            raise DustgenError(
+                f"dust with D_ℓ of {spectrum} = {power:g} cannot be scaled to {dust_amplitude:g} µK_CMB²"
+            )
+        values["dust"] = values.get("dust", 1.0) * math.sqrt(dust_amplitude / power)
+    run = partial(_run, dust, observer, values, seed, start, progress)
+    return _collect(run, len(dust), observer, _provenance(dust, observer, values, seed, start))
+
+
+def _placed(dust: Maps, pixel_size: Any, *, arbitrary: bool) -> Maps:
+    """The dust on pixels of the size asked for. One band that is to be rescaled needs no unit or frequency."""
+    if arbitrary and dust.sizes[1] == 1:
+        dust = dust.replace(freqs=dust.freqs or (353.0,), units=tuple(unit or "uK_RJ" for unit in dust.units))
+    if pixel_size is None or dust.healpix:
+        return dust
+    if not (size := units.angle(pixel_size, "pixel size")) > 0:
+        raise DustgenError(f"the pixel size is {pixel_size}: give a positive angle")
+    zoom = size / (dust.pixel_size or size)
+    return dust.replace(pixel_size=size, beams=None if dust.beams is None else dust.beams * zoom)
+
+
+def _adapted(instrument: instruments.Instrument, bands: Any, beam: Any) -> instruments.Instrument:
+    instrument = instrument if bands is None else instrument.select(bands)
+    if beam is None:
+        return instrument
+    return replace(instrument, channels=tuple(replace(c, beam=units.angle(beam, "beam")) for c in instrument.channels))
+
+
+def _run(
+    dust: Maps,
+    observer: Observer,
+    values: Mapping[str, float],
+    seed: int,
+    offset: int,
+    progress: Progress | None,
+    start: int,
+    stop: int,
+    only: str | None = None,
+) -> dict[str, np.ndarray]:
+    """The "data" and the truth of some realisations, or only one of these, each with five axes."""
+    size = max(1, (2**21 if observer.device.type == "cpu" else 2**25) // math.prod(observer.template.sizes[1:]))
+    arrays: dict[str, np.ndarray] = {}
+    for first in range(start, stop, size):
+        last = min(first + size, stop)
+        keys = [(seed, offset + index) for index in range(first, last)]
+        sky = observer.sky(torch.tensor(dust[first:last].data), values, keys)
+        made = {name: x[:, None] for name, x in sky.truth.items() if only in (None, name)}
+        if only in (None, "data"):
+            made["data"] = observer.measure(sky, values, keys)
+        for name, x in made.items():
+            if name not in arrays:
+                arrays[name] = np.empty((stop - start, *x.shape[1:]), np.float32)
+            arrays[name][first - start : last - start] = x.cpu().numpy()
+        if progress:
+            progress(last, len(dust))
+    return arrays
+
+
+def _collect(
+    run: Callable[..., dict[str, np.ndarray]], count: int, observer: Observer, provenance: dict[str, Any]
+) -> Observation:
+    """Make the observation, or if it is large, its first realisation and the means to make the others."""
+    template = observer.template
+    lazy = count * math.prod(template.sizes[1:]) > MOST_VALUES
+    made = {}
+    for name, array in run(0, 1 if lazy else count).items():
+        maps = template.replace(data=array, provenance=provenance) if name == "data" else _truth(name, array, observer)
+        load = partial(lambda name, start, stop: run(start, stop, name)[name], name)
+        made[name] = LazyMaps(maps, count, load) if lazy else maps
+    return Observation(made.pop("data"), made)
+
+
+def _truth(name: str, array: np.ndarray, observer: Observer) -> Maps:
+    owner, _, key = name.partition(".")
+    part, fields = COMPONENTS[owner], (key,) if key else observer.fields
+    return observer.template.replace(
+        data=array,
+        fields=fields,
+        units=({"": part.unit, "beta": None, "temperature": "K"}[key],) * len(fields),
+        freqs=None if key or part.nu0 is None else (part.nu0,),
+        beams=np.full((1, len(fields)), observer.beam),
+        layout=("field",),
+        provenance={},
+    )
+
+
+def _provenance(dust: Maps, observer: Observer, values: Mapping[str, float], seed: int, start: int) -> dict[str, Any]:
+    noise = observer.noise * conversion(observer.instrument.bands, observer.unit, "uK_RJ")[:, None]
+    record = {
+        "format": FORMAT,
+        "instrument": observer.instrument.to_record(),
+        "fields": list(observer.fields),
+        "noise_uK_RJ": (noise * (values["noise"] or 1)).tolist(),
+        "components": [*observer.components, "dust"],
+        "parameters": observer.defaults | dict(values),
+        "dust": dust.provenance,
+    }
+    return {"version": __version__, "seed": seed, "start": start, "observation": record}

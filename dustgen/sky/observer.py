@@ -1,0 +1,260 @@
+"""Dust and the other components, through bandpasses, beams and noise: the batched core of a mock observation."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dustgen.errors import DustgenError
+from dustgen.maps import Maps
+from dustgen.maps.beams import beam_transfer, extra_width, smooth
+from dustgen.maps.domain import is_periodic
+from dustgen.maps.polarisation import eb_to_qu, qu_to_eb
+from dustgen.runtime import generator
+from dustgen.sky import instruments, templates
+from dustgen.sky.bands import conversion
+from dustgen.sky.components import COMPONENTS
+from dustgen.sky.continuation import DustSpectra, brightness_factors
+from dustgen.sky.model import SkyModel, Values
+
+Random = torch.Generator | Sequence[tuple[int, ...]]
+"""One stream for a whole batch, or a key, such as (seed, index), for each realisation."""
+
+SETTINGS = {
+    "dust": {"dust": 1.0, "dust.tilt": 0.0, "noise": 1.0},
+    "cmb": {"r": 0.0, "lensing": 1.0},
+    "synchrotron": {"synchrotron": 1.6, "synchrotron.scatter": 0.0},
+    "freefree": {"freefree": 2.0},
+    "ame": {"ame": 0.9},
+    "sz": {"sz": 1.0},
+    "co": {"co": 1.0},
+}
+"""The components that can be observed, and their settings besides the parameters of their laws."""
+SIGNED = ("dust.tilt", "dust.beta", "synchrotron.beta", "synchrotron.curvature")
+
+
+@dataclass(frozen=True)
+class Sky:
+    """Realisations before the instrument. `truth` holds maps of parameters, (realisation, field, y, x)."""
+
+    dust: DustSpectra
+    truth: dict[str, Tensor]
+
+
+class Observer:
+    """Observes batches of dust maps like `example`, with parameters that may differ between realisations.
+
+    Attributes
+    ----------
+    template
+        Maps with no realisations, which describe the output.
+    instrument
+        Without the bands that do not measure the fields.
+    defaults
+        Every parameter with its default. Those of "dust.beta" and "dust.temperature" are None, for fitted.
+    noise
+        The rms in a pixel, 1/f noise included, (band, field), in the output's unit.
+    """
+
+    def __init__(
+        self,
+        example: Maps,
+        instrument: Any,
+        components: Sequence[str] = ("cmb",),
+        *,
+        fields: Sequence[str] | None = None,
+        unit: str = "uK_CMB",
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.example, self.unit, self.device = example[:1], unit, torch.device(device)
+        self._freqs, factors = brightness_factors(example)
+        self._factors = torch.tensor(factors[..., None, None], device=device)
+        if example.healpix or example.pixel_size is None:
+            raise DustgenError("observing needs a flat map and its scale: give --patch for HEALPix, or --pixel-size")
+        self.fields = _checked_fields(example.fields, tuple(fields or example.fields))
+        self.instrument = _measuring(instruments.instrument(instrument), self.fields)
+        self.components = _checked_components(components, self.fields)
+        self.defaults: dict[str, float | None] = {}
+        for name in ("dust", *self.components):
+            self.defaults |= {f"{name}.{key}": p.value for key, p in COMPONENTS[name].parameters.items()} | SETTINGS[
+                name
+            ]
+        self.defaults |= {"dust.beta": None, "dust.temperature": None}
+        self._models = {name: SkyModel([name], self.instrument.bands, unit, device=device) for name in self.components}
+        if "co" in self._models and not self._models["co"].mixing().any():
+            raise DustgenError(f"no band of {self.instrument.name} holds a CO line: leave co out, or give bandpasses")
+        self._set_up_grids(example.pixel_size)
+        beams = np.repeat(self._beams[:, None], len(self.fields), 1)
+        self.template = self.example.replace(
+            data=np.empty((0, *beams.shape, *example.shape), np.float32),
+            fields=self.fields, freqs=self.instrument.freqs, units=(unit,) * len(self.fields),
+            beams=beams, periodic=self.periodic, layout=("band", "field"), notes=(),
+        )
+
+    def _set_up_grids(self, pixel_size: float) -> None:
+        """The rest of each beam, the noise, and the grids. Random skies overhang an open map, so as not to wrap."""
+        example, channels = self.example, self.instrument.channels
+        own = np.zeros(1) if example.beams is None else example.beams[0]
+        if np.ptp(own) > 1e-6 * own.max():
+            raise DustgenError("the fields of the dust maps have different beams: smooth them to the widest")
+        self.beam, self.periodic = float(own.max()), is_periodic(example)
+        self._beams = np.where(self.instrument.beams > 0, self.instrument.beams, self.beam)
+        if (finer := self._beams < self.beam * (1 - 1e-6)).any():
+            raise DustgenError(
+                f"the beam of {self.instrument.name} at {self.instrument.freqs[finer.argmax()]:g} GHz is "
+                f"{self._beams[finer][0]:.4g}′, finer than the dust's own {self.beam:.4g}′: "
+                "leave that band out with --bands, or observe at a wider beam with --out-beam"
+            )
+        self._widths = extra_width(self.beam, self._beams)
+        self._grid = templates.Grid(example.shape, pixel_size, self.beam, self.device)
+        wider = tuple(16 * math.ceil(1.5 * side / 16) for side in example.shape)
+        self._sky_grid = self._grid if self.periodic else replace(self._grid, shape=(wider[0], wider[1]))
+        ell = self._grid.ell
+        self._transfer = torch.stack([beam_transfer(ell, math.radians(w / 60)) for w in self._widths]).float()[:, None]
+        red = torch.stack([1 + ((ell / c.knee) ** c.slope).where(ell > 0, 0.0) for c in channels])
+        self._red = red.sqrt().float()[:, None] if any(c.knee for c in channels) else None
+        white = np.zeros((len(channels), len(self.fields)))
+        if any(c.depth_i is not None for c in channels):
+            white = self.instrument.noise(self.fields, pixel_size)
+        white = white * conversion(self.instrument.bands, "uK_RJ", self.unit)[:, None]
+        self._white = torch.tensor(white[..., None, None], dtype=torch.float32, device=self.device)
+        self.noise = white * torch.fft.irfft2(red, example.shape)[:, :1, 0].sqrt().cpu().numpy()
+
+    def __call__(self, dust: Tensor, values: Values, random: Random) -> Tensor:
+        """Data (realisation, band, field, y, x) in float32, from dust with such axes in the example's fields and unit.
+
+        `values` are parameters by name, each a number or one per realisation.
+        """
+        return self.measure(self.sky(dust, values, random), values, random)
+
+    def sky(self, dust: Tensor, values: Values, random: Random) -> Sky:
+        """The first half of a call: the dust's spectra, and maps of every component, all with the dust's beam."""
+        settings = self._settings(values, len(dust))
+        dust = (dust.to(self.device) * (self._factors * settings["dust"][:, None, None].double())).float()
+        own = self.example.fields
+        held = (values.get("dust.beta"), values.get("dust.temperature"))
+        spectra = DustSpectra.fit(dust, self._freqs, own, *held)
+        reference = spectra.through([353.0])
+        truth = {"dust": self._in_fields(reference)[:, 0]}
+        truth["dust.beta"] = (spectra.beta + settings["dust.tilt"])[:, None]
+        truth["dust.temperature"] = spectra.temperature[:, None]
+        for name in self.components:
+            if name in templates.RANDOM:
+                maps = self._random_maps(name, settings, random)
+            else:
+                maps = {"I": templates.tracer(name, reference[:, 0, own.index("I")], settings)}
+            truth[name] = torch.stack(
+                [maps.get(field, torch.zeros_like(truth["dust"][:, 0])) for field in self.fields], 1
+            )
+            if "beta" in maps:
+                truth[f"{name}.beta"] = (settings[f"{name}.beta"] + settings[f"{name}.scatter"] * maps["beta"])[:, None]
+        return Sky(spectra, truth)
+
+    def measure(self, sky: Sky, values: Values, random: Random) -> Tensor:
+        """The second half: bandpasses, beams and noise."""
+        settings = self._settings(values, len(sky.truth["dust"]))
+        total = sky.dust.through(self.instrument.bands, self.unit, settings["dust.tilt"][:, 0, 0])
+        total = self._in_fields(total)
+        for name, model in self._models.items():
+            given = {key: sky.truth[key] if key in sky.truth else settings[key][:, None] for key in model.parameters}
+            total.addcmul_(model.spectrum(model.components[0], given)[0].transpose(0, 1), sky.truth[name][:, None])
+        if self._widths.any():
+            total = self._smoothed(total)
+        if self.noise.any() and settings["noise"].any():
+            noise = _white_noise(random, "noise", total.shape, self.device)
+            if self._red is not None:
+                noise = torch.fft.irfft2(torch.fft.rfft2(noise) * self._red, self._grid.shape)
+            total.addcmul_(noise, self._white * settings["noise"][:, None, None])
+        return total
+
+    def _settings(self, values: Values, count: int) -> dict[str, Tensor]:
+        """Every parameter that has a value, checked, as (realisation, 1, 1)."""
+        if unknown := values.keys() - self.defaults.keys():
+            raise DustgenError(f"this sky has no parameter {min(unknown)!r}: choose from {', '.join(self.defaults)}")
+        settings = {}
+        for name, value in (self.defaults | dict(values)).items():
+            if value is not None:
+                x = torch.as_tensor(value, dtype=torch.float32, device=self.device)
+                zero = name.endswith(("temperature", "peak"))
+                if (
+                    x.numel() not in (1, count)
+                    or not (x.isfinite() & ((name in SIGNED) | (x > 0 if zero else x >= 0))).all()
+                ):
+                    sign = "finite" if name in SIGNED else "positive" if zero else "non-negative"
+                    raise DustgenError(
+                        f"{name} is {value}: give a {sign} number, or one for each of {count} realisations"
+                    )
+                settings[name] = x.reshape(-1, 1, 1).expand(count, 1, 1)
+        return settings
+
+    def _random_maps(self, name: str, settings: templates.Settings, random: Random) -> dict[str, Tensor]:
+        grid, (ny, nx) = self._sky_grid, self._grid.shape
+
+        def white(count: int) -> Tensor:
+            return _white_noise(random, name, (len(settings["dust"]), count, *grid.shape), self.device)
+
+        maps = templates.RANDOM[name](grid, white, settings, set(self.fields))
+        return {key: x[:, :ny, :nx] for key, x in maps.items()}
+
+    def _in_fields(self, dust: Tensor) -> Tensor:
+        """Dust maps in the fields that are observed."""
+        if self.fields == self.example.fields:
+            return dust
+        maps = dict(zip(self.example.fields, dust.unbind(2), strict=True))
+        if not set(self.fields) <= set(maps):
+            have, want, transform = ("QU", "EB", qu_to_eb) if "Q" in maps else ("EB", "QU", eb_to_qu)
+            if not self.periodic or dust.isnan().any():
+                raise DustgenError(
+                    f"open or masked maps of {have} cannot be turned into {want}: observe their own fields"
+                )
+            maps |= zip(want, transform(maps[have[0]], maps[have[1]]), strict=True)
+        return torch.stack([maps[field] for field in self.fields], 2)
+
+    def _smoothed(self, maps: Tensor) -> Tensor:
+        if self.periodic and not maps.sum().isnan():
+            return torch.fft.irfft2(torch.fft.rfft2(maps) * self._transfer, self._grid.shape)
+        widths = self._widths / self._grid.pixel_size
+        return torch.stack(
+            [smooth(x, w, periodic=self.periodic) for x, w in zip(maps.unbind(1), widths, strict=True)], 1
+        )
+
+
+def _white_noise(random: Random, purpose: str, shape: Sequence[int], device: torch.device) -> Tensor:
+    """A realisation's key fixes its numbers, whatever the batch, the device and the other components."""
+    if isinstance(random, torch.Generator):
+        return torch.randn(tuple(shape), generator=random, device=random.device, dtype=torch.float32).to(device)
+    noise = torch.empty(tuple(shape), dtype=torch.float32)
+    for one, key in zip(noise, random, strict=True):
+        one.normal_(generator=generator(*key, zlib.crc32(f"observe {purpose}".encode())))
+    return noise.to(device)
+
+
+def _checked_fields(own: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[str, ...]:
+    within_reach = {*own, *("QUEB" if {"Q", "U"} <= set(own) or {"E", "B"} <= set(own) else "")}
+    if not set(wanted) <= within_reach or len(set(wanted)) < len(wanted):
+        raise DustgenError(f"the fields {','.join(wanted)} cannot be observed from dust maps of {','.join(own)}")
+    return wanted
+
+
+def _checked_components(names: Sequence[str], fields: Sequence[str]) -> tuple[str, ...]:
+    for name in names:
+        if name not in SETTINGS:
+            raise DustgenError(f"unknown component {name!r}: choose from {', '.join(SETTINGS)}")
+        if name not in ("dust", *templates.POLARISED) and "I" not in fields:
+            raise DustgenError(
+                f"{name} is not polarised, and I is not among the fields {','.join(fields)}: leave it out"
+            )
+    return tuple(name for name in SETTINGS if name in names and name != "dust")
+
+
+def _measuring(instrument: instruments.Instrument, fields: Sequence[str]) -> instruments.Instrument:
+    """The instrument without the channels that measure only intensity, if polarisation is wanted."""
+    kept = tuple(c for c in instrument.channels if c.depth_i is None or None not in map(c.depth, fields))
+    if not kept:
+        raise DustgenError(f"{instrument.name} does not measure polarisation: observe I alone, with --out-fields I")
+    return replace(instrument, channels=kept)
