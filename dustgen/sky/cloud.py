@@ -12,6 +12,8 @@ from torch import Tensor
 
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps
+from dustgen.maps.lazy import check_memory
+from dustgen.maps.units import frequencies
 from dustgen.runtime import Progress, generator, pick_device, pick_seed
 from dustgen.sky.cloud_flow import SLABS, fold, random_phases
 from dustgen.sky.laws import modified_blackbody
@@ -26,7 +28,7 @@ STREAM = 0xC10D
 
 def simulate(
     size: int | None = None,
-    freqs: Sequence[float] = (PIVOT,),
+    freqs: Sequence[float | str] | float | str = PIVOT,
     seed: int | None = None,
     *,
     n: int = 1,
@@ -44,7 +46,7 @@ def simulate(
     size
         Pixels per side; 256 by default.
     freqs
-        GHz. The cloud does not depend on them.
+        GHz, or text with a unit. The cloud does not depend on them.
     n, start
         Independent clouds number `start` to `start + n`. Each depends only on its number, the seed and the size.
     width
@@ -56,7 +58,10 @@ def simulate(
         It is seen along z.
     """
     _check_positive(width=width, brightness=brightness)
-    nu = _checked_freqs(freqs).to(pick_device(device))
+    bands = frequencies(freqs)
+    if not bands or len(set(bands)) < len(bands):
+        raise DustgenError(f"the frequencies are {freqs}: give one or more, each once")
+    nu = torch.tensor(bands, dtype=torch.float32, device=pick_device(device))
     record: dict[str, Any] = {"version": __version__, "settings": {"width": width, "brightness": brightness}}
     if cubes is None:
         record |= {"seed": pick_seed(seed), "start": start}
@@ -67,11 +72,11 @@ def simulate(
         data = _project(_checked_cubes(cubes), nu)
     data *= brightness
     if not np.isfinite(data).all() or data[:, :, 0].max((0, 2, 3)).min() == 0:
-        raise DustgenError(f"the emission at {list(freqs)} GHz is beyond float32: give frequencies in GHz, I in MJy/sr")
+        raise DustgenError(f"the emission at {list(bands)} GHz is beyond float32: give frequencies in GHz, I in MJy/sr")
     return Maps(
         data,
         fields="IQU",
-        freqs=freqs,
+        freqs=bands,
         unit="MJy/sr",
         pixel_size=60 * width / data.shape[-1],
         periodic=True if cubes is None else None,
@@ -102,6 +107,7 @@ def _draw(size: int, nu: Tensor, seed: int, start: int, n: int, progress: Progre
     for name, value, least in (("size", size, 16), ("number of clouds", n, 1), ("first cloud's number", start, 0)):
         if not isinstance(value, int | np.integer) or value < least:
             raise DustgenError(f"the {name} is {value!r}: give a whole number, {least} or more")
+    check_memory((n, len(nu), 3, size, size), 8 + 800 / (n * len(nu)), "make smaller clouds, or fewer at a time")
     data = np.empty((n, len(nu), 3, size, size), np.float32)
     for batch in _batches(n, size**2 if nu.is_cpu else size**2 // 64):
         noise = [random_phases(size, generator(seed, start + i, STREAM)) for i in range(n)[batch]]
@@ -134,13 +140,6 @@ def _check_positive(**values: float) -> None:
     for name, value in values.items():
         if not 0 < value < math.inf:
             raise DustgenError(f"the {name} is {value}: give a positive number")
-
-
-def _checked_freqs(freqs: Sequence[float]) -> Tensor:
-    nu = torch.tensor(np.asarray(freqs, dtype=np.float32))
-    if nu.ndim != 1 or not len(nu) or not (nu.isfinite() & (nu > 0)).all() or len(nu.unique()) < len(nu):
-        raise DustgenError(f"the frequencies are {freqs}: give a list of different positive numbers, in GHz")
-    return nu
 
 
 def _checked_cubes(cubes: ArrayLike | str | PathLike[str]) -> np.ndarray:
