@@ -15,6 +15,7 @@ from dustgen.io.source import Request, Source
 from dustgen.maps import Maps
 
 MAX_SIDE = 32768
+_HEALPIX_SIZES = [12 * 4**order for order in range(4, 17)]
 _FORMATS = {
     "FITS": ((b"SIMPLE", b"\x1f\x8b", b"BZh"), FITS_SUFFIXES),
     "HDF5": ((b"\x89HDF",), HDF5_SUFFIXES),
@@ -57,12 +58,8 @@ def open_source(request: Request) -> Source:
     source = _open_folder(request) if os.path.isdir(request.path) else _open_file(request)
     if request.patch is not None and not source.is_patch:
         raise DustgenError("--patch needs a HEALPix map in a FITS table: leave it out for this file")
-    if not source.healpix and source.shape:
-        if (
-            len(source.shape) < 3
-            and source.shape[-1] in [12 * 4**n for n in range(4, 14)]
-            and np.prod(source.shape[:-1]) < 8
-        ):
+    if source.shape and not source.healpix:
+        if source.shape[-1] in _HEALPIX_SIZES and max(source.shape[-2:-1], default=1) < 16:
             raise DustgenError(f"shape {source.shape} looks like HEALPix: save it as FITS, which states its ordering")
         if max(source.shape[-2:]) > MAX_SIDE:
             raise DustgenError(

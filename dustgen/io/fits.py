@@ -1,6 +1,8 @@
 """Reading FITS images and cubes."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -12,23 +14,29 @@ from astropy.io import fits
 
 from dustgen.errors import DustgenError
 from dustgen.io import headers
+from dustgen.io.fits_layout import count_hdus
 from dustgen.io.headers import keyword, number
 from dustgen.io.record import decode, stored_source
 from dustgen.io.source import Request, Source, pick_arrays, stacked, stokes_name
 
-MAX_HDUS = 10_000
 _SCIENCE = ("image", "sci", "signal", "flux")
 
 
-def open_file(path: Path) -> fits.HDUList:
-    """The HDUs of a file, with their values unscaled."""
+@contextmanager
+def _opened(path: Path) -> Iterator[list[Any]]:
+    """The HDUs of a file that is whole, with their values unscaled."""
+    count = count_hdus(path)
+    with _unscaled(path) as file:
+        yield list(islice(file, count))
+
+
+def _unscaled(path: Path) -> fits.HDUList:
     return fits.open(path, do_not_scale_image_data=True, uint=False)
 
 
 def open_fits(request: Request) -> Source:
     """The maps of a FITS file: the HDU asked for, those named I, Q and U, or the first image or HEALPix table."""
-    with open_file(request.path) as file:
-        hdus = _checked(file, request.path)
+    with _opened(request.path) as hdus:
         labels = _labels(hdus)
         if not labels:
             raise DustgenError("there is no image of two or more dimensions and no HEALPix table")
@@ -56,29 +64,12 @@ def open_fits(request: Request) -> Source:
 def fits_extras(path: Path) -> dict[str, np.ndarray | None]:
     """The extras of a file by name: arrays loaded, and None for maps."""
     extras = {}
-    with open_file(path) as file:
-        for hdu in _checked(file, path):
+    with _opened(path) as hdus:
+        for hdu in hdus:
             if "DUSTGEN" in hdu.header and (record := decode(hdu.header["DUSTGEN"]))["name"]:
                 values = None if "axes" in record else np.array(() if hdu.data is None else hdu.data, record["dtype"])
                 extras[record["name"]] = None if values is None else values.reshape(record["shape"])
     return extras
-
-
-def _checked(file: fits.HDUList, path: Path) -> list[Any]:
-    """The HDUs, if all of their data are there."""
-    hdus = []
-    with path.open("rb") as raw:
-        plain = raw.read(6) == b"SIMPLE"
-    for hdu in islice(file, MAX_HDUS):
-        if not hasattr(hdu, "fileinfo") or hdu.size < 0:
-            raise DustgenError(f"the header of HDU {len(hdus)} is damaged")
-        place = hdu.fileinfo()
-        # The padding of the last block is often left out, and holds nothing.
-        size = place["datSpan"] - 2879 if isinstance(hdu, fits.CompImageHDU) else hdu.size
-        if plain and (missing := place["datLoc"] + size - path.stat().st_size) > 0:
-            raise DustgenError(f"the file is truncated: HDU {len(hdus)} needs {missing} more bytes")
-        hdus.append(hdu)
-    return hdus
 
 
 def _labels(hdus: list[Any]) -> dict[str, int]:
@@ -153,7 +144,7 @@ def _open_image(header: fits.Header, shape: tuple[int, ...], wcs: Any, load: Any
 
 def _load(path: Path, index: int, shape: tuple[int, ...], part: slice) -> np.ndarray:
     """The scaled values of a slice of the first axis of `shape`, with NaN for blanks."""
-    with open_file(path) as file:
+    with _unscaled(path) as file:
         hdu = file[index]
         header = hdu.header.copy()
         raw = np.array(

@@ -11,14 +11,12 @@ import numpy as np
 from astropy.io.fits import Header
 
 from dustgen.errors import DustgenError
+from dustgen.io.fits_layout import BLOCK, MAX_COUNT
 from dustgen.io.record import FORMAT_VERSION, array_shape, encode
 from dustgen.maps import Maps
 from dustgen.maps.core import UNSEEN
 from dustgen.maps.frames import is_polarised, to_sky_frame
 from dustgen.version import __version__
-
-BLOCK = 2880
-MAX_COLUMNS = 999
 
 
 def write_fits(path: Path, maps: Maps, extras: Mapping[str, Maps | np.ndarray], block: int) -> None:
@@ -96,8 +94,8 @@ def _table(maps: Maps) -> tuple[Header, Any]:
     """A HEALPix table with one column for each map."""
     assert maps.healpix
     leading = array_shape(maps)[:-2]
-    if (count := math.prod(leading)) > MAX_COLUMNS:
-        raise DustgenError(f"a FITS table holds {MAX_COLUMNS} HEALPix maps, and these are {count}: write HDF5 instead")
+    if (count := math.prod(leading)) > MAX_COUNT:
+        raise DustgenError(f"a FITS table holds {MAX_COUNT} HEALPix maps, and these are {count}: write HDF5 instead")
     values = np.nan_to_num(to_sky_frame(maps).to_array().reshape(count, -1).T, nan=UNSEEN, posinf=UNSEEN, neginf=UNSEEN)
     header = Header({"XTENSION": "BINTABLE", "BITPIX": 8, "NAXIS": 2, "NAXIS1": count * values.itemsize})
     header.update(NAXIS2=len(values), PCOUNT=0, GCOUNT=1, TFIELDS=count)

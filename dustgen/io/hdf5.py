@@ -1,4 +1,7 @@
-"""HDF5 files. dustgen's own hold the dataset /maps and the group /extras, with a JSON record on each dataset."""
+"""HDF5 files. dustgen's own hold the dataset /maps and the group /extras, with a JSON record on each dataset.
+
+They use HDF5 1.10's layout and strings of fixed length, so that checksums cover all of their metadata.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -18,7 +21,7 @@ from dustgen.maps import Maps
 def open_hdf5(request: Request) -> Source:
     """The maps of an HDF5 file."""
     with h5py.File(request.path, "r", locking=False) as file:
-        if file.attrs.get("format") == "dustgen":
+        if _is_stored(file):
             return _open_stored(file, request)
         datasets: dict[str, h5py.Dataset] = {}
         file.visititems(lambda name, item: datasets.update({name: item}) if isinstance(item, h5py.Dataset) else None)
@@ -30,7 +33,7 @@ def open_hdf5(request: Request) -> Source:
 def hdf5_extras(path: Path) -> dict[str, np.ndarray | None]:
     """The extras of a file by name: arrays loaded, and None for maps."""
     with h5py.File(path, "r", locking=False) as file:
-        extras = file.get("extras", {}) if file.attrs.get("format") == "dustgen" else {}
+        extras = file.get("extras", {}) if _is_stored(file) else {}
         return {
             name: None if "axes" in decode(item.attrs["dustgen"]) else np.asarray(item[()])
             for name, item in extras.items()
@@ -39,8 +42,8 @@ def hdf5_extras(path: Path) -> dict[str, np.ndarray | None]:
 
 def write_hdf5(path: Path, maps: Maps, extras: Mapping[str, Maps | np.ndarray], block: int) -> None:
     """Write maps as (realisation, *input shape), with Q and U in the pixel frame."""
-    with h5py.File(path, "w", locking=False) as file:
-        file.attrs.update(format="dustgen", format_version=FORMAT_VERSION)
+    with h5py.File(path, "w", libver=("v110", "v110"), locking=False) as file:
+        file.attrs.update(format=np.bytes_("dustgen"), format_version=FORMAT_VERSION)
         _write(file, "maps", maps, None, block)
         if extras:
             group = file.create_group("extras", track_order=True)
@@ -50,14 +53,18 @@ def write_hdf5(path: Path, maps: Maps, extras: Mapping[str, Maps | np.ndarray], 
 
 def _write(group: h5py.Group, key: str, item: Maps | np.ndarray, name: str | None, block: int) -> None:
     if not isinstance(item, Maps):
-        group.create_dataset(key, data=item).attrs["dustgen"] = encode(item, name)
+        group.create_dataset(key, data=item).attrs["dustgen"] = np.bytes_(encode(item, name))
         return
     dataset = group.create_dataset(key, array_shape(item), item[:0].data.dtype)
     for start in range(0, len(item), block):
         dataset[start : start + block] = item[start : start + block].to_array()
-    dataset.attrs["dustgen"] = encode(item, name)
+    dataset.attrs["dustgen"] = np.bytes_(encode(item, name))
     if item.wcs is not None:
-        dataset.attrs["wcs"] = item.wcs.to_header_string()
+        dataset.attrs["wcs"] = np.bytes_(item.wcs.to_header_string())
+
+
+def _is_stored(file: h5py.File) -> bool:
+    return np.array_equal(file.attrs.get("format"), b"dustgen")
 
 
 def _open_stored(file: h5py.File, request: Request) -> Source:

@@ -9,8 +9,8 @@ from dustgen.errors import DustgenError
 from dustgen.io.options import Input
 from dustgen.maps import Maps
 from dustgen.maps.blanks import mask_blanks
-from dustgen.maps.core import beam_table, unit_list
-from dustgen.maps.units import angle, listed, split_number, unit_name
+from dustgen.maps.core import beam_table, checked_pixel_size, unit_list
+from dustgen.maps.units import listed, split_number, unit_name
 
 
 def load_input(one: Input, index: slice = slice(None), *, plain: bool = False) -> list[Maps]:
@@ -39,7 +39,7 @@ def load_input(one: Input, index: slice = slice(None), *, plain: bool = False) -
     if one.beam is not None:
         maps = maps.replace(beams=beam_table(one.beam, bands, count))
     if one.pixel_size is not None:
-        maps = maps.replace(pixel_size=_pixel_size(one.pixel_size, maps))
+        maps = _with_pixel_size(maps, checked_pixel_size(one.pixel_size))
     if one.offset is not None:
         maps = _with_offset(maps, one.offset)
     return [maps] if one.unit is None else _with_units(maps, one.unit)
@@ -64,11 +64,16 @@ def channels(maps: Maps, bands: list[int], fields: list[int]) -> Maps:
     )
 
 
-def _pixel_size(given: Any, maps: Maps) -> float:
-    size = angle(given, "pixel size")
-    if size < 1e-9 or maps.healpix:
-        raise DustgenError(f"the pixel size is {given}: expected a positive angle, and none for HEALPix maps")
-    return size
+def _with_pixel_size(maps: Maps, size: float) -> Maps:
+    """The maps with another pixel size. One that only rounds the file's own changes nothing."""
+    if maps.pixel_size is None:
+        return maps.replace(pixel_size=size)
+    if math.isclose(size, maps.pixel_size, rel_tol=0.005):
+        return maps
+    if maps.healpix:
+        raise DustgenError(f"HEALPix pixels of this nside are {maps.pixel_size:.4g}′: leave out --pixel-size")
+    note = f"--pixel-size replaces the file's {maps.pixel_size:.4g}′ without resampling"
+    return maps.replace(pixel_size=size, notes=(*maps.notes, note))
 
 
 def _per_channel(items: list[Any], maps: Maps, option: str) -> np.ndarray:

@@ -85,7 +85,16 @@ def share_options(inputs: list[Input], fields: Any, freqs: Any, **values: Any) -
             "cannot tell whether each file holds the fields of one band or the bands of one field: "
             "say which with --axes field or --axes band"
         )
-    return distinct[0] if fields else _named_by_file(distinct[0])
+    chosen = distinct[0] if fields else _named_by_file(distinct[0])
+    return _offset_to_intensity(chosen) if len(listed(values["offset"])) == 1 else chosen
+
+
+def _offset_to_intensity(inputs: list[Input]) -> list[Input]:
+    """One offset for all files is a zero level, which files of polarisation alone do not share."""
+    polarised = [set(one.names[0] or "I") <= set("QUEB") for one in inputs]
+    if all(polarised):
+        return inputs
+    return [replace(one, offset=None) if skip else one for one, skip in zip(inputs, polarised, strict=True)]
 
 
 def _splits(values: tuple[Any, ...] | None, files: int) -> list[list[Any]]:

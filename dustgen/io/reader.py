@@ -11,7 +11,7 @@ import numpy as np
 from dustgen.errors import DustgenError
 from dustgen.io.assembly import Part, assemble, in_pixel_frame, paired, with_names
 from dustgen.io.files import file_format, open_source, parse_path
-from dustgen.io.loading import load_input
+from dustgen.io.loading import channels, load_input
 from dustgen.io.masks import Mask, masked, read_mask
 from dustgen.io.options import Input, share_options
 from dustgen.io.output import PathLike
@@ -141,7 +141,9 @@ class Job:
                         maps = maps.replace(periodic=self.periodic)
                     turned = source.in_pixel_frame or (source.stored and stated is None)
                     parts.append(Part(str(one.request), maps, one.names[0] is not None, turned))
-        parts = paired(with_names(parts))
+        parts = with_names(parts)
+        order = list(dict.fromkeys(name for part in parts for name in part.maps.fields))
+        parts = paired(parts)
         if self.mask is not None:
             parts = masked(parts, self.mask)
         # dustgen's own files know their convention.
@@ -149,6 +151,8 @@ class Job:
         parts = [in_pixel_frame(p, None if p.origin in own else self.convention, self.need_convention) for p in parts]
         as_stored = self.keep_beams and len(parts) == 1 and self.inputs[0].source.stored
         maps = parts[0].maps if as_stored or self.plain else assemble(parts, keep_beams=self.keep_beams)
+        if list(maps.fields) != order:
+            maps = channels(maps, list(range(maps.sizes[1])), [maps.fields.index(name) for name in order])
         return maps.replace(notes=tuple(dict.fromkeys(maps.notes)))
 
 

@@ -27,7 +27,7 @@ class Request:
     convention: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.path}[{self.name}]" if self.name else str(self.path)
+        return printable(f"{self.path}[{self.name}]" if self.name else str(self.path))
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,18 @@ def reading(what: object) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     except DustgenError as error:
-        raise DustgenError(str(error) if str(error).startswith(str(what)) else f"{what}: {error}") from None
+        raise DustgenError(printable(str(error) if str(error).startswith(f"{what}:") else f"{what}: {error}")) from None
     except MemoryError:
         raise DustgenError(f"{what}: the maps do not fit in memory") from None
     # The parsers raise almost every type of exception on damaged files.
     except Exception as error:
-        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        cause = printable(" ".join(str(error).split())[:200]) or type(error).__name__
         raise DustgenError(f"{what}: the file is damaged, truncated or unreadable ({cause})") from error
+
+
+def printable(text: str) -> str:
+    """Text from a file on one line, with no control characters to reach a terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def stokes_name(label: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dustgen.io.source import printable
 from dustgen.maps import Maps
 from dustgen.maps.frames import is_polarised
 
@@ -32,8 +33,8 @@ def describe(maps: Maps) -> str:
 
 
 def row(name: str, text: str) -> str:
-    """One line of a description. Control characters from a header do not reach the terminal."""
-    return f"{name:<8}" + "".join(character if character.isprintable() else "?" for character in text)
+    """One line of a description."""
+    return f"{name:<8}{printable(text)}"
 
 
 def _grid(maps: Maps) -> str:

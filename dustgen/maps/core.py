@@ -231,7 +231,7 @@ def real_values(array: Any) -> np.ndarray:
     check_dtype(given.dtype)
     values = np.array(given, np.float32 if given.dtype.kind == "f" and given.itemsize <= 4 else np.float64, order="C")
     with np.errstate(invalid="ignore"):
-        values[np.isinf(values) | ((values < UNSEEN * (1 - 1e-5)) & (values > UNSEEN * (1 + 1e-5)))] = np.nan
+        values[~np.isfinite(values) | ((values < UNSEEN * (1 - 1e-5)) & (values > UNSEEN * (1 + 1e-5)))] = np.nan
     if np.ma.is_masked(given):
         values[np.ma.getmaskarray(given)] = np.nan
     return values
@@ -282,12 +282,19 @@ def wcs_pixel_size(wcs: Any) -> float:
     return 60 * math.sqrt(abs(np.linalg.det(wcs.pixel_scale_matrix)))
 
 
-def _pixel_size(given: float | str | None, wcs: Any, healpix: Healpix | None) -> float | None:
-    if given is None:
-        return healpix.pixel_size if healpix else None if wcs is None else wcs_pixel_size(wcs)
-    if (size := angle(given, "pixel size")) < 1e-9:
-        raise DustgenError(f"the pixel size is {given}: give a positive angle, in arcmin or with a unit")
+def checked_pixel_size(given: float | str) -> float:
+    """arcmin, from a number or from text with a unit."""
+    if not 1e-7 <= (size := angle(given, "pixel size")) <= 3600:
+        raise DustgenError(f"the pixel size is {given}: give a positive angle up to 60°, in arcmin or with a unit")
     return size
+
+
+def _pixel_size(given: float | str | None, wcs: Any, healpix: Healpix | None) -> float | None:
+    if given is not None:
+        return checked_pixel_size(given)
+    if healpix:
+        return healpix.pixel_size
+    return None if wcs is None else wcs_pixel_size(wcs)
 
 
 def _units(unit: str | Sequence[str | None] | None, count: int) -> tuple[str | None, ...]:

@@ -45,15 +45,12 @@ def regrid(maps: Maps, grid: Maps) -> Maps:
     Values are first averaged over the larger pixel, then interpolated by a cubic spline. A pixel is valid if most
     of its area was.
     """
-    from scipy.ndimage import distance_transform_edt
-
     data = np.empty((*maps.sizes[:3], *grid.shape), maps.data.dtype)
     ratio = (grid.pixel_size or 1) / (maps.pixel_size or 1)
     for index in np.ndindex(maps.sizes[:3]):
         plane = _pixel_average(maps.data[index], ratio)
         invalid = np.isnan(plane)
-        filled = plane[tuple(distance_transform_edt(invalid, return_distances=False, return_indices=True))]
-        values = reprojected(np.nan_to_num(filled), maps.wcs, grid, "bicubic")
+        values = reprojected(_filled(plane), maps.wcs, grid, "bicubic")
         missing = reprojected(_pixel_average(invalid.astype(np.float32), ratio), maps.wcs, grid, "bilinear")
         data[index] = np.where(missing < 0.49, values, np.nan)
     moved = maps.replace(data=data, wcs=grid.wcs, pixel_size=grid.pixel_size)
@@ -77,6 +74,18 @@ def trimmed(maps: Maps) -> Maps:
     rows, columns = (np.flatnonzero(valid.any(axis)) for axis in (1, 0))
     window = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
     return maps.replace(data=np.ascontiguousarray(maps.data[..., *window]), wcs=maps.wcs[window])
+
+
+def _filled(plane: np.ndarray) -> np.ndarray:
+    """A map fit for a spline: invalid pixels take the mean of their neighbours, or else the nearest value."""
+    from scipy.ndimage import distance_transform_edt, gaussian_filter
+
+    valid = np.isfinite(plane)
+    if valid.all() or not valid.any():
+        return np.nan_to_num(plane)
+    nearest = plane[tuple(distance_transform_edt(~valid, return_distances=False, return_indices=True))]
+    total, weight = gaussian_filter([np.where(valid, plane, 0), valid.astype(float)], (0, 0.6, 0.6), mode="constant")
+    return np.divide(total, weight, out=nearest.astype(float), where=~valid & (weight > 1e-3))
 
 
 def _pixel_average(plane: np.ndarray, ratio: float) -> np.ndarray:

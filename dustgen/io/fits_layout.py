@@ -1,0 +1,49 @@
+"""Checking that a FITS file is whole. astropy only warns of a truncated one, and can loop for ever on a damaged one."""
+
+import bz2
+import gzip
+import math
+from pathlib import Path
+from typing import Any
+
+from astropy.io.fits import Header
+
+from dustgen.errors import DustgenError
+from dustgen.io.headers import keyword
+
+BLOCK = 2880
+MAX_COUNT = 999
+"""The most axes or columns that the standard allows."""
+
+
+def count_hdus(path: Path) -> int:
+    """The number of HDUs, each with a sound header and all of its data. Stray bytes after the last are ignored."""
+    with path.open("rb") as raw:
+        opener: Any = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}.get(raw.read(2), open)
+    count = 0
+    with opener(path, "rb") as file:
+        while (start := file.peek(8)[:8]) and (count == 0 or b"XTENSION".startswith(start)):
+            size = _data_size(Header.fromfile(file), count)
+            # The padding of the last block is often left out, and holds nothing.
+            if size:
+                file.seek(min(size - 1, path.stat().st_size if opener is open else 2**62), 1)
+                if not file.read(1):
+                    raise DustgenError(f"the file is truncated: HDU {count} should have {size} bytes of data")
+            file.read(-size % BLOCK)
+            count += 1
+    return count
+
+
+def _data_size(header: Header, index: int) -> int:
+    def whole(key: str, highest: float = math.inf, default: int | None = None) -> int:
+        value = keyword(header, key) if key in header else default
+        if type(value) is not int or not 0 <= value <= highest:
+            raise DustgenError(f"the header of HDU {index} is damaged: its {key} is {value!r}")
+        return value
+
+    if (bits := keyword(header, "BITPIX")) not in (8, 16, 32, 64, -32, -64):
+        raise DustgenError(f"the header of HDU {index} is damaged: its BITPIX is {bits!r}")
+    whole("TFIELDS", MAX_COUNT, 0)
+    whole("ZNAXIS", MAX_COUNT, 0)
+    lengths = [whole(f"NAXIS{axis + 1}") for axis in range(whole("NAXIS", MAX_COUNT))]
+    return abs(int(bits)) // 8 * whole("GCOUNT", default=1) * (whole("PCOUNT", default=0) + math.prod(lengths or [0]))
