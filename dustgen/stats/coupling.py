@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -15,9 +16,14 @@ from dustgen.stats.weighted import octave_window
 def band_pass(x: Tensor, scales: Sequence[float]) -> Tensor:
     """Maps (..., y, x) filtered to the octave around each wavelength in pixels, as (..., scale, y, x)."""
     shape = (x.shape[-2], x.shape[-1])
-    k = wavenumbers(shape, half=True, device=x.device).to(x.dtype)
-    windows = torch.stack([octave_window(k, 2 * math.pi / scale) for scale in scales])
+    windows = _windows(shape, tuple(scales), x.dtype, x.device)
     return irfft2(rfft2(x - x[..., :1, :1])[..., None, :, :] * windows, s=shape)
+
+
+@lru_cache(maxsize=2)
+def _windows(shape: tuple[int, int], scales: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    k = wavenumbers(shape, half=True, device=device).to(dtype)
+    return torch.stack([octave_window(k, 2 * math.pi / scale) for scale in scales])
 
 
 def bispectrum(fine: Tensor, coarse: Tensor, *, weights: Tensor | None = None, draws: Tensor | None = None) -> Tensor:

@@ -98,7 +98,7 @@ def _plunge(k: np.ndarray, power: np.ndarray) -> list[tuple[float, str]]:
     for i in range(span, len(k)):
         steepest = slope[max(0, i - 2 * span) : i - span + 1].min()
         if len(k) - i > span and steepest < -4.8 and drop[i] > 5 and power[i] < 3 * power[i:].min():
-            return [(float(k[i]), "below that there is only a floor of resampling error or noise")]
+            return [(float(k[i - 1]), "below that there is only a floor of resampling error or noise")]
         if slope[i - span] < -9 and drop[i] > 300:
             return [(float(k[i]), "below that there is no power")]
     return []

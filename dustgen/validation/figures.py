@@ -42,7 +42,7 @@ def draw_curves(comparisons: list[Comparison], pixel_size: float | None) -> Figu
     if len(kinds) > 1 and [c.kind for c in comparisons] == kinds * (count // len(kinds)):
         comparisons = sorted(comparisons, key=lambda c: kinds.index(c.kind))
         fields = count // len(kinds)
-        columns = count if fields == 1 else fields if fields <= 4 else columns
+        columns = count if fields == 1 else next((n for n in (4, 3, 2) if fields % n == 0), columns)
     rows = math.ceil(count / columns)
     with panels(rows, columns) as (figure, axes):
         _lay_out(figure, rows, columns)
@@ -108,8 +108,10 @@ def _curve(ax: Axes, c: Comparison, pixel_size: float | None) -> None:
         ax.xaxis.set_major_locator(LogLocator(10, (1, 3)) if c.kind.x == "k" else LogLocator(2))
         ax.xaxis.set(major_formatter=FormatStrFormatter("%g"), minor_locator=NullLocator())
     low, high = ax.dataLim.intervaly
-    if form == "density" or (form == "log" and high > 30 * low > 0):
+    if form == "density" or (form == "log" and (c.kind.x == "k" or high > 30 * low) and low > 0):
         ax.set_yscale("log")
+        if form == "log" and high < 10 * low:
+            ax.set_ylim(10 ** math.floor(math.log10(low)), 10 ** math.ceil(math.log10(high)))
         ax.yaxis.set(major_locator=LogLocator(numticks=6), minor_locator=NullLocator())
 
 

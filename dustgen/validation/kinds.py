@@ -15,7 +15,7 @@ FIGURES = {
     "coupling": ("Channel coupling", "Whether two channels are active in the same places, octave by octave."),
     "polarisation": ("Polarisation", "The polarisation fraction, and the angle dispersion S."),
     "decorrelation": ("Decorrelation between bands", "R is the correlation coefficient of two bands in each ring."),
-    "turning": ("Turning of the angle", "The change Δψ of each pixel's polarisation angle between two bands."),
+    "turning": ("Turning of the angle", "The change Δψ of each pixel's polarisation angle from the first band."),
     "refit": ("Modified-blackbody refit", "Amplitude, β and T fitted to I in every pixel, and the rms residual."),
 }
 """The title and the caption of each."""

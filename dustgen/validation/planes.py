@@ -122,9 +122,7 @@ def _turns(plan: Plan, stokes: list[tuple[Tensor, Tensor]]) -> Named:
         return {}
     first, *others = (polarisation_angle(*pair) for pair in stokes)
     return {
-        f"log₁₀ |Δψ| [deg], {plan.band_name(0)} to {plan.band_name(band)}": (
-            angle_between(first, angle).abs().clamp_min(1e-3).log10()
-        )
+        plan.label("log₁₀ |Δψ| [deg]", band): angle_between(first, angle).abs().clamp_min(1e-3).log10()
         for band, angle in enumerate(others, 1)
     }
 

@@ -27,8 +27,13 @@ def test_small_shapes_match_quantimpy(rows, quantimpy):
 
 
 def test_every_check_image_matches_quantimpy(outside):
-    for image in json.loads(outside("checks/minkowski.json").read_text())["images"].values():
+    checks = json.loads(outside("checks/minkowski.json").read_text())
+    for image in checks["images"].values():
         np.testing.assert_allclose(totals(image["rows"]), image["functionals"], rtol=0, atol=1e-12)
+    expected = checks["mhd/ieb_256.npy channel 0, pixels above"]
+    intensity = torch.tensor(np.load(outside("mhd/ieb_256.npy"))[0]).double()
+    measured = minkowski_functionals(intensity, [float(level) for level in expected]).T * 255**2
+    np.testing.assert_allclose(measured, list(expected.values()), rtol=0, atol=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -29,12 +29,12 @@ def test_the_cloud_is_not_cut_and_is_only_ever_too_small(size):
         assert kinds(cloud) == ({"small"} if size == 32 else set())
 
 
-@pytest.mark.parametrize(("floor", "reason"), [(1e-4, "floor"), (0, "no power")])
+@pytest.mark.parametrize(("floor", "reason"), [(1e-2, "floor"), (0, "no power")])
 def test_an_oversampled_map_is_cut_below_its_beam(gaussian, floor, reason):
     x = gaussian((256, 256), lambda k: k**-2.7 * torch.exp(-((2.5 * k) ** 2)) + floor)
     for maps in (Maps(x), Maps(x[:200, :180])):
         scales = resolved_scales(maps)
-        assert 0.8 < scales.high < 1.4
+        assert 0.7 < scales.high < 1.4
         assert reason in str(scales)
 
 
