@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from dustgen.errors import DustgenError
 from dustgen.sky import laws
@@ -18,6 +19,17 @@ class Parameter:
     upper: float = math.inf
     free: bool = True
     prior: tuple[float, float] | None = None
+
+    def changed(self, name: str, **changes: Any) -> "Parameter":
+        """A checked copy with some changes. The name is for messages."""
+        if unknown := changes.keys() - vars(self).keys():
+            raise DustgenError(f"{name} has no setting {min(unknown)!r}: use {', '.join(vars(self))}")
+        new = replace(self, **changes)
+        if not new.lower < new.upper:
+            raise DustgenError(f"the bounds of {name} are {new.lower} and {new.upper}: give the lower one first")
+        if new.prior is not None and not new.prior[1] > 0:
+            raise DustgenError(f"the prior on {name} has a width of {new.prior[1]}: give a positive one, or fix it")
+        return new
 
 
 @dataclass(frozen=True)
@@ -96,4 +108,4 @@ def component(name: str, *, nu0: float | None = None, template: laws.Template | 
     if template is not None and name != "ame":
         raise DustgenError(f"{name} takes no template: only ame does")
     law = usual.law if template is None else partial(usual.law, template=template)
-    return Component(**{**vars(usual), "law": law, "nu0": nu0 or usual.nu0})
+    return replace(usual, law=law, nu0=nu0 or usual.nu0)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -51,13 +50,8 @@ class SkyModel:
     def with_parameter(self, name: str, **changes: Any) -> Self:
         """A copy in which a parameter has another value, lower, upper, free or prior."""
         self.check_names([name])
-        new = replace(self.parameters[name], **changes)
-        if not new.lower < new.upper:
-            raise DustgenError(f"the bounds of {name} are {new.lower} and {new.upper}: give the lower one first")
-        if new.prior is not None and not new.prior[1] > 0:
-            raise DustgenError(f"the prior on {name} has a width of {new.prior[1]}: give a positive one, or fix it")
         other = copy.copy(self)
-        other.parameters = {**self.parameters, name: new}
+        other.parameters = {**self.parameters, name: self.parameters[name].changed(name, **changes)}
         return other
 
     def positive(self) -> Self:

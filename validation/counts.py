@@ -1,0 +1,107 @@
+"""Repeat the four fits of 3ML's tutorial on background modelling, and measure the coverage of the joint fit.
+
+The tutorial does not give its random draw, so its best fits cannot be matched, but their truth and arithmetic can.
+"""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dustgen.separation import counts
+
+EDGES = np.logspace(1, 4, 151)
+SOURCE = counts.broken_power_law(2, 300, 0, -3, pivot=300)
+BACKGROUND = counts.power_law(0.5, -1.5, pivot=100) + counts.gaussian_line(50, 511, 20)
+TRUTH = {name: p.value for name, p in SOURCE.parameters.items()}
+TRUTH |= {start + name: p.value for name, p in BACKGROUND.parameters.items() for start in ("", "background.")}
+
+SOURCE_START = counts.broken_power_law(1, 500, -1.5, -2.5, pivot=300).with_parameter(
+    "broken.energy", lower=10, upper=1e4
+)
+BACKGROUND_START = counts.power_law(1, -2, pivot=100) + counts.gaussian_line(50, 511, 10)
+BACKGROUND_START = BACKGROUND_START.with_parameter("line.energy", free=False).with_parameter(
+    "line.width", lower=2, upper=30
+)
+
+PUBLISHED = {
+    "profile": (393.752231, 795.780323, 807.547002),
+    "profile, merged": (293.282481, 594.840824, 606.607503),
+    "background alone": (220.041326, 448.358513, 460.125192),
+    "joint": (517.729162, 1052.479600, 1075.543405),
+}
+"""−ln L, AIC and BIC."""
+
+
+def row(name: str, expected: str, measured: str, passed: bool) -> bool:
+    print(f"{name:46} {expected:>18} {measured:>18}  {'ok' if passed else 'FAILED'}")
+    return passed
+
+
+def four_fits(seed: int, figure: Path | None) -> list[bool]:
+    spectrum = counts.simulate(EDGES, SOURCE, BACKGROUND, seed=seed)
+    fits = {
+        "profile": counts.fit(spectrum, SOURCE_START),
+        "profile, merged": counts.fit(spectrum.merged(1), SOURCE_START),
+        "background alone": counts.fit(spectrum.off_source(), BACKGROUND_START),
+        "joint": counts.fit(spectrum, SOURCE_START, BACKGROUND_START),
+    }
+    passed = []
+    for title, fit in fits.items():
+        cost, *printed = PUBLISHED[title]
+        ours = counts.information_criteria(-cost, len(fit.values), len(spectrum.counts))
+        texts = ("{:.3f} {:.3f}".format(*pair) for pair in (printed, ours))
+        passed.append(row(f"{title}: AIC, BIC of its −ln L", *texts, np.allclose(ours, printed, rtol=0, atol=5e-6)))
+        passed.append(
+            row(
+                f"  −ln L in {len(fit.source)} bins; converged",
+                f"its draw: {cost:.1f}",
+                f"{-fit.log_likelihood:.1f}",
+                fit.converged,
+            )
+        )
+        for name, value in fit.values.items():
+            close = abs(value - TRUTH[name]) < 3 * fit.errors[name]
+            passed.append(
+                row(f"  {name}, within 3σ", f"{TRUTH[name]:g}", f"{value:.4g} ± {fit.errors[name]:.2g}", close)
+            )
+    if figure:
+        fits["joint"].plot().savefig(figure)
+    return passed
+
+
+def coverage(spectra: int, seed: int) -> list[bool]:
+    start = time.process_time()
+    draws = (counts.simulate(EDGES, SOURCE, BACKGROUND, seed=seed + 1 + index) for index in range(spectra))
+    fits = [counts.fit(spectrum, SOURCE_START, BACKGROUND_START) for spectrum in draws]
+    print(f"\n{spectra} joint fits, at {(time.process_time() - start) / spectra:.2f} s each")
+    converged = sum(fit.converged for fit in fits)
+    passed = [row("converged", str(spectra), str(converged), converged == spectra)]
+    covered = {name: [abs(f.values[name] - TRUTH[name]) < f.errors[name] for f in fits] for name in fits[0].values}
+    for title, hits in {"first 200 spectra, all parameters": [x[:200] for x in covered.values()], **covered}.items():
+        percent, name = 100 * np.mean(hits), f"coverage: {title}"
+        if np.size(hits) >= 1000:
+            passed.append(row(name, "68.3 ± 7 %", f"{percent:.1f} %", abs(percent - 68.27) <= 7))
+        else:
+            # One of eight exact intervals would stray by 7 points in a quarter of all sets of 200.
+            print(f"{name:46} {'not judged':>18} {f'{percent:.1f} ± 3.3 %':>18}")
+    return passed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="200 spectra in place of 1000")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--figure", type=Path, help="where to save the picture of the joint fit")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    print(f"{'':46} {'expected':>18} {'measured':>18}")
+    passed = four_fits(options.seed, options.figure) + coverage(200 if options.quick else 1000, options.seed)
+    sys.exit(not all(passed))
+
+
+if __name__ == "__main__":
+    main()
