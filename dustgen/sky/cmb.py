@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 NAMES = ("TT", "EE", "BB", "TE")
@@ -35,6 +34,8 @@ def cmb_terms(ell: Tensor) -> Tensor:
 @cache
 def _table() -> Tensor:
     """D_ℓ at every whole ℓ from 0."""
+    from scipy.interpolate import CubicSpline
+
     rows = np.loadtxt(Path(__file__).parent / "data" / "cmb_spectra.txt")
     power = CubicSpline(rows[:, 0], rows[:, 1:])(np.arange(rows[-1, 0] + 1)).T.reshape(3, len(NAMES), -1)
     power[:, :3] = power[:, :3].clip(0)

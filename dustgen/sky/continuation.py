@@ -8,11 +8,11 @@ corrected linearly, so nothing is singular where they vanish. Outside the bands 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 import torch
-from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from dustgen.errors import DustgenError
@@ -114,23 +114,17 @@ class DustSpectra:
         temperature: Tensor | float | None = None,
         *,
         flat: bool = True,
+        known: Tensor | None = None,
     ) -> Self:
-        """From maps (realisation, band, field, y, x) in µK_RJ. A held β or T is a number, or one per realisation."""
+        """From maps (realisation, band, field, y, x) in µK_RJ. A held β or T is a number, or one per realisation.
+
+        `known`, the β and T of an earlier fit as (realisation, 2, y, x), saves fitting them again.
+        """
         turned = flat and {"E", "B"} <= set(fields)
         dust = _turn(dust, fields, eb_to_qu) if turned else dust
-        held = [x if x is None else torch.as_tensor(x).to(dust.device).expand(len(dust)) for x in (beta, temperature)]
-        maps = _mean_spectrum(dust, freqs, fields, held)
-        positive = torch.zeros_like(dust[:, 0, 0], dtype=torch.bool)
-        if "I" in fields:
-            intensity = dust[:, :, fields.index("I")].movedim(1, -1)
-            positive = (intensity > 0).all(-1)
-            physical = positive.sum((1, 2)) >= LEAST_POSITIVE * intensity.isfinite().all(-1).sum((1, 2))
-            positive &= physical[:, None, None]
-            if len(freqs) > 1 and (beta is None or temperature is None):
-                given = [x if x is None else x[:, None, None] for x in held]
-                own = fit_mbb(intensity, freqs, "uK_RJ", beta=given[0], temperature=given[1])
-                maps = [x.where(positive, mean) for x, mean in zip((own.beta, own.temperature), maps, strict=True)]
-        betas, temperatures = (x.to(dust.dtype) for x in maps)
+        positive = _positive(dust, fields)
+        maps = _fit_maps(dust, freqs, fields, positive, beta, temperature) if known is None else known.unbind(1)
+        betas, temperatures = (x.to(dust) for x in maps)
         law = _law(dust.new_tensor(freqs), betas, temperatures, freqs)
         ratios = dust / law[:, :, None]
         return cls(freqs, fields, betas.expand_as(positive), temperatures.expand_as(positive), positive, ratios, turned)
@@ -145,7 +139,7 @@ class DustSpectra:
         logs = ratios[:, :, self.fields.index("I")].log() if self.positive.any() and len(self.freqs) > 1 else None
         for band, (nu, weight) in enumerate(zip(nodes, weights, strict=True)):
             nu, weight = nu[weight > 0], weight[weight > 0].to(ratios)
-            spline, linear = (ratios.new_tensor(matrix) for matrix in _interpolators(self.freqs, nu.numpy()))
+            spline, linear = (ratios.new_tensor(matrix) for matrix in _interpolators(self.freqs, tuple(nu.tolist())))
             nu = nu.to(ratios)
             weight = weight if tilt is None else weight * (nu / 353) ** tilt[:, None]
             law = _law(nu, beta, temperature, self.freqs) * weight[..., None, None]
@@ -166,6 +160,31 @@ def _mix(matrix: Tensor, maps: Tensor) -> Tensor:
     return (matrix @ maps.flatten(2)).unflatten(2, maps.shape[2:])
 
 
+def _positive(dust: Tensor, fields: Sequence[str]) -> Tensor:
+    """The pixels, (realisation, y, x), whose intensity has a spectrum of its own."""
+    if "I" not in fields:
+        return torch.zeros_like(dust[:, 0, 0], dtype=torch.bool)
+    intensity = dust[:, :, fields.index("I")]
+    positive = intensity.amin(1) > 0
+    physical = positive.sum((1, 2)) >= LEAST_POSITIVE * intensity.amax(1).isfinite().sum((1, 2))
+    return positive & physical[:, None, None]
+
+
+def _fit_maps(
+    dust: Tensor, freqs: Sequence[float], fields: Sequence[str], positive: Tensor, *given: Tensor | float | None
+) -> Sequence[Tensor]:
+    """β and T: each pixel's own where it has one, and elsewhere those of its realisation."""
+    held = [
+        x if x is None else torch.as_tensor(x, dtype=torch.float64).to(dust.device).expand(len(dust)) for x in given
+    ]
+    means = _mean_spectrum(dust, freqs, fields, held)
+    if len(freqs) == 1 or all(x is not None for x in held) or not positive.any():
+        return means
+    beta, temperature = (x if x is None else x[:, None, None] for x in held)
+    own = fit_mbb(dust[:, :, fields.index("I")].movedim(1, -1), freqs, "uK_RJ", beta=beta, temperature=temperature)
+    return [x.where(positive, mean) for x, mean in zip((own.beta, own.temperature), means, strict=True)]
+
+
 def _mean_spectrum(dust: Tensor, freqs: Sequence[float], fields: Sequence[str], held: Sequence[Any]) -> list[Tensor]:
     """β and T, (realisation, 1, 1), of each realisation's fluctuations in intensity, or else in polarisation."""
     maps = (dust[:, :, [fields.index("I")]] if "I" in fields else dust).double()
@@ -177,7 +196,8 @@ def _mean_spectrum(dust: Tensor, freqs: Sequence[float], fields: Sequence[str], 
     return [fit.beta.nan_to_num(1.54)[:, None, None], fit.temperature.nan_to_num(20.0)[:, None, None]]
 
 
-def _interpolators(freqs: Sequence[float], nu: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+@lru_cache(maxsize=256)
+def _interpolators(freqs: tuple[float, ...], nu: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Two matrices from values at `freqs` to values at `nu`, both exact at `freqs` and with a continuous slope.
 
     The first is a spline that is constant outside the bands. The second adds the trend of the first moments.
@@ -185,6 +205,8 @@ def _interpolators(freqs: Sequence[float], nu: np.ndarray) -> tuple[np.ndarray, 
     count, order = len(freqs), np.argsort(freqs)
     if count == 1:
         return np.ones((len(nu), 1)), np.ones((len(nu), 1))
+    from scipy.interpolate import CubicSpline
+
     knots = np.log(freqs)[order]
     spline = CubicSpline(knots, np.eye(count)[order], bc_type="clamped")(np.log(nu).clip(knots[0], knots[-1]))
     model = SkyModel(["dust"], [*freqs, *nu])

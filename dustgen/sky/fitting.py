@@ -112,6 +112,12 @@ class _Problem:
         self.start, self.lower, self.upper, self.mean, sigma = columns
         self.precision = sigma**-2
         self.linear = fields * len(set(model.free) & set(model.amplitudes))
+        self.fading = {
+            name: (owner, min(max(p.prior[0] if p.prior else p.value, p.lower), p.upper))
+            for name, p in model.parameters.items()
+            if p.free and (owner := name.partition(".")[0]) != name and owner in self.rows
+            if model.parameters[owner].lower == 0
+        }
         entries = sum(len(band.nodes) for band in model.bands) + len(free) * (len(free) + fields * len(model.bands))
         self.batch = max((2**19 if device.type == "cpu" else 2**25) // entries, 1)
 
@@ -121,7 +127,11 @@ class _Problem:
 
     def __call__(self, x: Tensor, context: lsq.Context) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         model, x = self.model, x.clone()
-        values = {name: context.get(name, p.value) for name, p in model.parameters.items()} | self.named(x)
+        free = self.named(x)
+        values = {name: context.get(name, p.value) for name, p in model.parameters.items()} | free
+        for name, (owner, usual) in self.fading.items():
+            # The spectrum of an absent component changes nothing, and its usual one is the likeliest to bring it back.
+            free[name].masked_fill_(free[owner].amax(0) <= 0, usual)
         spectra = {c.name: model.spectrum(c, values) for c in model.components}
         if count := self.linear:
             _, matrix, vector = self._equations(count, x, values, spectra, context)

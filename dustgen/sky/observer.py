@@ -92,8 +92,13 @@ class Observer:
         beams = np.repeat(self._beams[:, None], len(self.fields), 1)
         self.template = self.example.replace(
             data=np.empty((0, *beams.shape, *example.shape), np.float32),
-            fields=self.fields, freqs=self.instrument.freqs, units=(unit,) * len(self.fields),
-            beams=beams, periodic=self.periodic, layout=("band", "field"), notes=(),
+            fields=self.fields,
+            freqs=self.instrument.freqs,
+            units=(unit,) * len(self.fields),
+            beams=beams,
+            periodic=self.periodic,
+            layout=("band", "field"),
+            notes=(),
         )
 
     def _set_up_grids(self, pixel_size: float) -> None:
@@ -125,20 +130,23 @@ class Observer:
         self._white = torch.tensor(white[..., None, None], dtype=torch.float32, device=self.device)
         self.noise = white * torch.fft.irfft2(red, example.shape)[:, :1, 0].sqrt().cpu().numpy()
 
-    def __call__(self, dust: Tensor, values: Values, random: Random) -> Tensor:
+    def __call__(self, dust: Tensor, values: Values, random: Random, spectral: Tensor | None = None) -> Tensor:
         """Data (realisation, band, field, y, x) in float32, from dust with such axes in the example's fields and unit.
 
-        `values` are parameters by name, each a number or one per realisation.
+        `values` are parameters by name, each a number or one per realisation. Dust that is observed many times is
+        fitted only once if its `spectral_maps` are passed as `spectral`.
         """
-        return self.measure(self.sky(dust, values, random), values, random)
+        return self.measure(self.sky(dust, values, random, spectral), values, random)
 
-    def sky(self, dust: Tensor, values: Values, random: Random) -> Sky:
+    def spectral_maps(self, dust: Tensor, values: Values) -> Tensor:
+        """The dust's β and T, (realisation, 2, y, x). Its amplitude and tilt do not change them."""
+        spectra = self._spectra(dust, self._settings(values, len(dust)) | {"dust": torch.ones(1, 1, 1)}, None)
+        return torch.stack([spectra.beta, spectra.temperature], 1)
+
+    def sky(self, dust: Tensor, values: Values, random: Random, spectral: Tensor | None = None) -> Sky:
         """The first half of a call: the dust's spectra, and maps of every component, all with the dust's beam."""
         settings = self._settings(values, len(dust))
-        dust = (dust.to(self.device) * (self._factors * settings["dust"][:, None, None].double())).float()
-        own = self.example.fields
-        held = (values.get("dust.beta"), values.get("dust.temperature"))
-        spectra = DustSpectra.fit(dust, self._freqs, own, *held)
+        spectra = self._spectra(dust, settings, spectral)
         reference = spectra.through([353.0])
         truth = {"dust": self._in_fields(reference)[:, 0]}
         truth["dust.beta"] = (spectra.beta + settings["dust.tilt"])[:, None]
@@ -147,7 +155,7 @@ class Observer:
             if name in templates.RANDOM:
                 maps = self._random_maps(name, settings, random)
             else:
-                maps = {"I": templates.tracer(name, reference[:, 0, own.index("I")], settings)}
+                maps = {"I": templates.tracer(name, reference[:, 0, self.example.fields.index("I")], settings)}
             truth[name] = torch.stack(
                 [maps.get(field, torch.zeros_like(truth["dust"][:, 0])) for field in self.fields], 1
             )
@@ -171,6 +179,13 @@ class Observer:
                 noise = torch.fft.irfft2(torch.fft.rfft2(noise) * self._red, self._grid.shape)
             total.addcmul_(noise, self._white * settings["noise"][:, None, None])
         return total
+
+    def _spectra(self, dust: Tensor, settings: templates.Settings, known: Tensor | None) -> DustSpectra:
+        scale = self._factors * settings["dust"][:, None, None].to(self._factors)
+        held = (settings[name].flatten() if name in settings else None for name in ("dust.beta", "dust.temperature"))
+        return DustSpectra.fit(
+            (dust.to(self.device) * scale).float(), self._freqs, self.example.fields, *held, known=known
+        )
 
     def _settings(self, values: Values, count: int) -> dict[str, Tensor]:
         """Every parameter that has a value, checked, as (realisation, 1, 1)."""

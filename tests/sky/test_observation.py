@@ -132,6 +132,13 @@ def test_the_core_takes_parameters_for_each_realisation(cloud):
         )
 
 
+def test_spectra_fitted_once_give_the_same_data(cloud):
+    observer, dust, keys = Observer(cloud, "litebird"), torch.tensor(cloud.data), [(0, i) for i in range(3)]
+    values = {"dust": 3.0, "dust.tilt": 0.1}
+    again = observer(dust, values, keys, observer.spectral_maps(dust, values))
+    torch.testing.assert_close(again, observer(dust, values, keys), rtol=1e-4, atol=0.05)
+
+
 def test_holes_and_open_edges_stay_where_they_are(cloud):
     data = cloud.data[..., :27, :].copy()
     data[..., 5:8, 9] = np.nan
