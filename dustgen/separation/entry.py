@@ -21,6 +21,7 @@ from dustgen.version import __version__
 
 METHODS = {
     "parametric": "parametric:parametric",
+    "gibbs": "gibbs:gibbs",
     "ilc": "blind.ilc:ilc",
     "fastica": "blind.fastica:fastica",
     "gmca": "blind.gmca:gmca",

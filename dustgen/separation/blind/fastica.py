@@ -1,0 +1,44 @@
+"""FastICA (Hyvärinen 1999), by scikit-learn, on starlet details weighted by their noise."""
+
+import warnings
+
+from dustgen.errors import DustgenError
+from dustgen.separation.blind.gmca import regressed
+from dustgen.separation.blind.mixture import Estimate, Mixture, separate_fields
+from dustgen.separation.blind.sources import Names, Spectra, choose_sources
+from dustgen.separation.channels import Channels
+from dustgen.separation.result import Separation
+
+ITERATIONS = 200
+
+
+def fastica(
+    data: Channels,
+    *,
+    components: Names = None,
+    sources: int | None = None,
+    known: Names = None,
+    spectra: Spectra = None,
+    scales: int | None = None,
+    seed: int = 0,
+) -> Separation:
+    """The mixing matrix that makes the sources most independent. Known spectra then replace the columns like them."""
+    data.flat("fastica")
+    wanted = choose_sources(data, components, sources, known, spectra)
+    return separate_fields(data, wanted, lambda mixture: _solve(mixture, scales, seed))
+
+
+def _solve(mixture: Mixture, scales: int | None, seed: int) -> Estimate:
+    try:
+        from sklearn.decomposition import FastICA
+        from sklearn.exceptions import ConvergenceWarning
+    except ImportError as error:
+        raise DustgenError("fastica needs scikit-learn: pip install 'dustgen[ica]'") from error
+    sample = mixture.coefficients(mixture.scales(scales))
+    ica = FastICA(len(mixture.sources), max_iter=ITERATIONS, random_state=seed)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        ica.fit(sample.values.T.cpu().numpy())
+    mixing = mixture.named(sample.values.new_tensor(ica.mixing_), sample)
+    # Where a known spectrum has replaced a column, the sources are no longer uncorrelated until this is done.
+    mixing = mixture.named(regressed(sample.values, mixing / sample.level, mixture.free), sample)
+    return mixture.least_squares(mixing)._replace(converged=ica.n_iter_ < ITERATIONS)

@@ -1,0 +1,115 @@
+"""The sources that a blind method looks for, and the naming of what it finds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from dustgen.errors import DustgenError
+from dustgen.maps.core import real_values
+from dustgen.maps.units import listed
+from dustgen.separation.channels import Channels
+from dustgen.sky.components import component
+from dustgen.sky.model import SkyModel
+
+Names = str | Sequence[str] | None
+Spectra = Mapping[str, ArrayLike] | None
+UNPOLARISED = ("sz", "freefree", "co")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One source.
+
+    Attributes
+    ----------
+    spectrum
+        µK_RJ per `unit` in each band: exact if `known`, or else the usual one, by which the source is recognised.
+        None for a source without a name.
+    pivot
+        The band in which the amplitude is the brightness, if there is one.
+    """
+
+    name: str
+    spectrum: Tensor | None = None
+    known: bool = False
+    unit: str | None = "uK_RJ"
+    pivot: int | None = None
+
+
+def choose_sources(
+    data: Channels, components: Names, count: int | None, known: Names, spectra: Spectra
+) -> list[Source]:
+    """The components, then those of the user's `spectra`, then nameless sources up to `count`."""
+    spectra = dict(spectra or {})
+    if components is None:
+        usual = ["cmb", "dust", *["synchrotron"] * (min(band.freq for band in data.bands) < 80)]
+        usual += ["sz"] * ("I" in data.maps.fields)
+        components = usual[: count or len(data.bands)]
+    names = list(dict.fromkeys([*listed(components), *spectra]))
+    if count is not None and not (isinstance(count, int) and count >= max(1, len(names))):
+        raise DustgenError(f"{count!r} sources were asked for: give a whole number, at least {max(1, len(names))}")
+    sources = [_given(data, name, spectra[name]) if name in spectra else _usual(data, name) for name in names]
+    sources += [Source(f"source{i + 1}") for i in range(len(names), count or 0)]
+    if not 0 < len(sources) <= len(data.bands):
+        raise DustgenError(
+            f"{len(sources)} sources cannot be separated from {len(data.bands)} channels: "
+            f"ask for 1 to {len(data.bands)}, or add channels"
+        )
+    if known is None:
+        return sources
+    if stray := [name for name in listed(known) if name not in names]:
+        raise DustgenError(f"{stray[0]!r} is marked as known but is not a component: choose from {', '.join(names)}")
+    return [replace(source, known=source.name in (*listed(known), *spectra)) for source in sources]
+
+
+def _usual(data: Channels, name: str) -> Source:
+    """A component of the sky. Its spectrum counts as known if its law has no free parameter."""
+    part, freqs = component(name), np.array([band.freq for band in data.bands])
+    pivot = None if part.nu0 is None else int(np.abs(np.log(freqs / part.nu0)).argmin())
+    spectrum = SkyModel([part], data.bands, device=data.values.device).mixing()[:, 0]
+    if not (spectrum.any() if pivot is None else spectrum[pivot]):
+        raise DustgenError(f"none of the bands sees {name}: leave it out")
+    known = not any(parameter.free for parameter in part.parameters.values())
+    return Source(name, spectrum if pivot is None else spectrum / spectrum[pivot], known, part.unit, pivot)
+
+
+def _given(data: Channels, name: str, values: ArrayLike) -> Source:
+    spectrum = real_values(values).astype(float)
+    if spectrum.shape != (len(data.bands),) or not np.isfinite(spectrum).all() or not spectrum.any():
+        raise DustgenError(f"the spectrum of {name} is {values}: give one number for each of {len(data.bands)} bands")
+    return Source(name, data.scale[:, 0] * data.scale.new_tensor(spectrum), True, data.maps.units[0])
+
+
+def unmixing(mixing: Tensor) -> Tensor:
+    """The pseudo-inverse of mixing matrices (..., band, source), whatever the units of the sources."""
+    lengths = mixing.norm(dim=-2, keepdim=True)
+    return torch.linalg.pinv(mixing / lengths) / lengths.mT
+
+
+def identify(mixing: Tensor, values: Tensor, sources: Sequence[Source], noise: Tensor) -> Tensor:
+    """The columns of a mixing matrix in the order of the sources, and in those sources' units.
+
+    The matrix and a sample of the channels, `values`, are in units of each band's `noise`. A column takes the name of
+    the source, as estimated with the usual spectra, to which it adds most. Known spectra replace their columns. A
+    nameless source is the brightness in the band where it stands highest above the noise.
+    """
+    usual = torch.stack([0 * noise if s.spectrum is None else s.spectrum / noise for s in sources], 1)
+    named, known = usual.any(0), noise.new_tensor([s.known for s in sources])
+    power = (unmixing(usual[:, named]) @ mixing * (unmixing(mixing) @ values).norm(dim=1)).square()
+    likeness = noise.new_zeros(len(sources), len(sources))
+    likeness[named] = (power / power.sum(1, keepdim=True) + 1e-12).log().nan_to_num()
+    held = torch.cosine_similarity(usual[..., None], mixing[:, None], 0, 1e-300) * known[:, None] > 1 - 1e-14
+    order = linear_sum_assignment((likeness + 1e3 * held).cpu().numpy(), maximize=True)[1]
+    pairs = zip(sources, usual.T, mixing.T[order], strict=True)
+    mixing = torch.stack([expected if source.known else found for source, expected, found in pairs], 1)
+    sizes = (unmixing(mixing) @ usual).diagonal().clone()
+    for i, source in enumerate(sources):
+        if source.spectrum is None or source.pivot is not None:
+            band = mixing[:, i].abs().argmax() if source.pivot is None else source.pivot
+            sizes[i] = 1 / (mixing[band, i] * noise[band])
+    return mixing * sizes

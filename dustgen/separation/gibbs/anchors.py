@@ -1,0 +1,94 @@
+"""Degeneracies: what the bands cannot constrain, and which gains, shifts and offsets to hold so that they can."""
+
+from dataclasses import replace
+
+import torch
+from scipy.linalg import qr
+from torch import Tensor
+
+from dustgen.separation.blind.matching import Match, expand
+from dustgen.separation.gibbs.model import Model
+
+SINGULAR = 1e-7
+MEASURED = 0.005
+"""A gain or shift is freed by default only if the data then measure every one to this fraction."""
+
+
+def degeneracy(model: Model) -> str | None:
+    """What no data in the model's bands could constrain, with the remedy; or None. A Gaussian prior constrains."""
+    point = expand(model, model.start())
+    # Degeneracy is a matter of the spectra alone, so no band should count less for being noisy.
+    rows = point.mixing.abs().amax(1, keepdim=True).clamp(min=1e-300)
+    lengths = (point.mixing / rows).norm(dim=0).clamp(min=1e-300)
+    mixing, slopes = point.mixing / rows / lengths, point.slopes / rows / lengths
+    columns = [*model.sky.amplitudes, *(f"the variation of {name}" for name in model.varying)]
+    bands = f"{len(mixing)} bands cannot constrain"
+    if names := _tangled(mixing, columns):
+        return f"{bands} {names}: add bands, or fit fewer components"
+    kept = [i for i in _judged(model) if i >= len(model.spectral) or not model.sky.parameters[model.names[i]].prior]
+    seen = (_complement(mixing).T @ slopes).flatten(1) / slopes.flatten(1).norm(dim=1, keepdim=True).clamp(min=1e-300)
+    if names := _tangled(seen[kept].T, [model.names[i] for i in kept]):
+        return f"{bands} {names}: fix some of them, give the spectral ones priors, or add bands"
+    if names := _tangled(mixing[model.anchors], columns):
+        free = ", ".join(model.labels("offset", model.offsets))
+        return f"{bands} {free} and the zero levels of {names}: hold the offsets of at least {len(columns)} bands"
+    return None
+
+
+def free_offsets(model: Model) -> tuple[int, ...]:
+    """All bands but one for each amplitude. Those held are the ones that together fix the zero levels best."""
+    mixing = model.laws(model.start()).cpu().numpy()
+    return tuple(sorted(qr(mixing.T, pivoting=True)[2][mixing.shape[1] :].tolist()))
+
+
+def free_calibration(model: Model, x: Tensor, match: Match, *, gains: bool, shifts: bool) -> Model:
+    """The model with as many `gains`, then `shifts`, as the data measure without loosening the spectral parameters.
+
+    Bands are tried in order of their sensitivity to the CMB. The most sensitive keeps its gain, which sets the scale.
+    """
+    bands = tuple(range(len(model.per_noise)))
+    full = replace(model, gains=bands, shifts=bands)
+    fisher = _information(full, full.start(model, x), match)
+    calibrator = model.columns.index("cmb") if "cmb" in model.columns else 0
+    order = model.laws(x)[:, calibrator].abs().argsort(descending=True).tolist()
+
+    def errors(trial: Model) -> Tensor:
+        index = [full.names.index(trial.names[i]) for i in _judged(trial)]
+        return torch.linalg.inv_ex(fisher[index][:, index] + torch.eye(len(index), device=x.device))[0].diag().sqrt()
+
+    spectral = (2 * errors(model)[: len(model.spectral) - len(model.varying)]).clamp(min=0.04)
+    candidates = [("gains", band) for band in order[1:] if gains] + [("shifts", band) for band in order if shifts]
+    given = model.names
+    for kind, band in candidates:
+        trial = replace(model, **{kind: tuple(sorted((*getattr(model, kind), band)))})  # type: ignore[arg-type]
+        found = errors(trial)
+        added = found[[j for j, i in enumerate(_judged(trial)) if trial.names[i] not in given]]
+        if (found[: len(spectral)] < spectral).all() and (added < MEASURED).all() and not degeneracy(trial):
+            model = trial
+    return model
+
+
+def _judged(model: Model) -> list[int]:
+    """The coordinates that the bands must constrain. A varying parameter is judged by its column instead."""
+    return [i for i, name in enumerate(model.names) if name not in model.varying]
+
+
+def _information(model: Model, x: Tensor, match: Match) -> Tensor:
+    """The Fisher matrix that is left if no amplitude has a prior, from the components that stand above the noise."""
+    point, rings, count = expand(model, x), match.rings, len(model.sky.amplitudes)
+    seen = (match.response * (match.precision @ match.response)).sum(-2).clamp(min=0) * rings.shells.modes[:, None]
+    moved = rings.response(point.slopes, match.rms) * seen.sqrt()[..., None, :]
+    rest = (_complement(rings.gain[..., None] * point.mixing).mT @ moved)[:, :, 1:, :, :count].flatten(1)
+    return rest @ rest.T
+
+
+def _complement(mixing: Tensor) -> Tensor:
+    """A basis for what is orthogonal to the columns."""
+    return torch.linalg.qr(mixing, mode="complete").Q[..., mixing.shape[-1] :]
+
+
+def _tangled(matrix: Tensor, names: list[str]) -> str:
+    """The names of the columns that take part in a combination which vanishes."""
+    _, sizes, axes = torch.linalg.svd(torch.cat([matrix, matrix.new_zeros(len(names), len(names))]), False)
+    shares = axes[sizes < SINGULAR].norm(dim=0).tolist()
+    return ", ".join(name for name, share in zip(names, shares, strict=True) if share > 1e-4)
