@@ -39,7 +39,7 @@ def cautions(maps: Maps, domain: Domain | None = None, scales: Scales | None = N
     channels = example.data.reshape(-1, *example.shape).astype(float)
     spans = np.ptp(channels[:, valid], axis=1)
     channels = channels[spans > 0] / spans[spans > 0, None, None]
-    found = _small(domain, scales)
+    found = too_small("The map is", domain.area, scales)
     if len(channels):
         found += _bright(channels, valid)
     if len(channels) and min(domain.extent) >= 4 * TILES:
@@ -47,13 +47,14 @@ def cautions(maps: Maps, domain: Domain | None = None, scales: Scales | None = N
     return found
 
 
-def _small(domain: Domain, scales: Scales) -> list[Caution]:
-    elements = domain.area * min(1, scales.high / math.pi) ** 2
+def too_small(subject: str, pixels: int, scales: Scales) -> list[Caution]:
+    """A caution that starts with `subject`, if so many pixels hold too few resolved elements."""
+    elements = pixels * min(1, scales.high / math.pi) ** 2
     if elements >= FEWEST_ELEMENTS:
         return []
     text = (
-        f"The map is too small: it has about {elements:.0f} independent pixels, and {FEWEST_ELEMENTS} are needed to "
-        "pin down its statistics or to judge realisations. Use a larger or sharper map."
+        f"{subject} too small, at about {elements:.0f} independent pixels. It takes {FEWEST_ELEMENTS} to pin down "
+        "statistics or to judge realisations: use more pixels."
     )
     return [Caution("small", text)]
 

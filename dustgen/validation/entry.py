@@ -16,7 +16,7 @@ from dustgen.maps.domain import Domain, is_periodic
 from dustgen.maps.lazy import check_memory
 from dustgen.runtime import Progress, generator, pick_device
 from dustgen.stats import bootstrap_weights
-from dustgen.stats.cautions import cautions
+from dustgen.stats.cautions import cautions, too_small
 from dustgen.stats.weighted import weighted_field
 from dustgen.validation import copies, kinds
 from dustgen.validation.curves import Curve, Measurement, spreads
@@ -85,13 +85,15 @@ def validate(
 
     columns = zip(reference, zip(*summaries, strict=True), summary(gaussian), strict=True)
     comparisons = [_compare(curve, np.stack(values), baseline) for curve, values, baseline in columns]
+    found = cautions(example, domain, plan.scales)
+    small = any(caution.kind == "small" for caution in found)
+    found += [] if small else too_small("The set of samples is", area, plan.scales)
     with np.errstate(invalid="ignore"):
-        rows = judge(comparisons, [c.samples.mean(0) for c in comparisons], area / domain.area)
+        rows = judge(comparisons, [c.samples.mean(0) for c in comparisons], area / domain.area, small)
     rows.append(_copy_row("copies of the example", {f"realisation {i}": m for i, m in enumerate(matches)}))
     if len(samples) > 1:
         rows.append(_twins(plan, samples, planes_of, comparisons))
-    control = judge(comparisons, [c.gaussian for c in comparisons], 1)
-    found = cautions(example, domain, plan.scales)
+    control = judge(comparisons, [c.gaussian for c in comparisons], 1, small)
     return Report(
         rows, control, comparisons, found, _facts(plan, domain, samples, planes), pictures, example.pixel_size
     )
@@ -174,7 +176,7 @@ def _copy_row(name: str, matches: dict[str, tuple[float, float]]) -> Row:
 
 def _twins(plan: Plan, samples: Maps, planes_of: Callable[[np.ndarray], Planes], comparisons: list[Comparison]) -> Row:
     """Copies have the same spectra, so only the realisations whose spectra are most alike are compared as maps."""
-    spectra = [(c.samples / c.error)[:, c.judged] for c in comparisons if c.kind == kinds.SPECTRUM]
+    spectra = [c.samples / c.error for c in comparisons if c.kind == kinds.SPECTRUM]
     matches = {}
     for pair in copies.suspects(np.concatenate(spectra[:4], 1)):
         first, second = (copies.pattern(plan, planes_of(samples[i].data[0])) for i in pair)

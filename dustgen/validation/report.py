@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 HTML_SUFFIXES, JSON_SUFFIXES = (".html", ".htm"), (".json",)
-CAUSES = {"small": "is too small", "inhomogeneous": "is far from homogeneous", "bright": "is dominated by a few pixels"}
+CAUSES = {
+    "small": "there are too few pixels",
+    "inhomogeneous": "the example is far from homogeneous",
+    "bright": "a few pixels dominate the example",
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -67,7 +71,7 @@ class Report:
     @property
     def reason(self) -> str:
         """The verdict, in a sentence."""
-        cause = "the example " + " and ".join(CAUSES[caution.kind] for caution in self.cautions)
+        cause = " and ".join(CAUSES[caution.kind] for caution in self.cautions)
         if self.failed:
             found = f"{len(self.failed)} of {len(self.rows)} rows fail: {', '.join(self.failed)}."
             return found + f" A likely cause is that {cause}." * bool(self.cautions)

@@ -67,11 +67,15 @@ def test_negative_intensities_fail_without_breaking_the_report(clouds):
     assert "histograms" in validate(clouds[0], clouds.replace(data=data)).failed
 
 
-def test_too_little_data_is_inconclusive():
+def test_too_little_data_is_inconclusive(clouds):
     small = dustgen.simulate(32, seed=0, n=5)
     report = validate(small[0], small[1:])
     assert (report.verdict, report.passed) == ("inconclusive", False)
-    assert "too small" in report.reason
+    assert "too few pixels" in report.reason
+    assert (
+        validate(clouds[0], clouds.replace(data=clouds.data[1:3, ..., :30, :30], periodic=None)).verdict
+        == "inconclusive"
+    )
 
 
 def test_an_open_masked_example_passes_against_whole_draws_and_open_ones(clouds):
