@@ -1,7 +1,7 @@
 """NumPy, FITS, HEALPix and HDF5 files in and out."""
 
 from dustgen.io.output import MAP_SUFFIXES, RICH_SUFFIXES, atomic_output, check_output
-from dustgen.io.reader import read, read_extras, read_plain, read_samples
+from dustgen.io.reader import read, read_extras, read_samples
 from dustgen.io.summary import describe
 from dustgen.io.writer import write
 
@@ -13,7 +13,6 @@ __all__ = [
     "describe",
     "read",
     "read_extras",
-    "read_plain",
     "read_samples",
     "write",
 ]

@@ -63,7 +63,7 @@ def paired(parts: Sequence[Part]) -> list[Part]:
         if not same_grid(q.maps, u.maps) or len(conventions) > 1:
             raise DustgenError(f"{origin}: the Q and U of one band must share a grid and a convention")
         maps = _stacked(_in_one_unit([q, u], resampled=False)).replace(convention=next(iter(conventions), None))
-        result = [Part(origin, maps, True, False) if part is q else part for part in result if part is not u]
+        result = [Part(origin, maps, True, q.in_pixel_frame) if part is q else part for part in result if part is not u]
     return result
 
 

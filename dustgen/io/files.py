@@ -56,7 +56,7 @@ def file_format(path: Path) -> str:
 def open_source(request: Request) -> Source:
     """What a file or a folder of realisations holds, without loading it."""
     source = _open_folder(request) if os.path.isdir(request.path) else _open_file(request)
-    if request.patch is not None and not source.is_patch:
+    if request.patch is not None and source.patch is None:
         raise DustgenError("--patch needs a HEALPix map in a FITS table: leave it out for this file")
     if source.shape and not source.healpix:
         if source.shape[-1] in _HEALPIX_SIZES and max(source.shape[-2:-1], default=1) < 16:

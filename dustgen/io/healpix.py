@@ -1,66 +1,28 @@
 """Reading HEALPix tables, whole or as a flat patch."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 from astropy.io import fits
-from astropy_healpix import HEALPix
 
 from dustgen.errors import DustgenError
 from dustgen.io import headers
 from dustgen.io.headers import keyword, number
+from dustgen.io.healpix_table import Patch, Table
+from dustgen.io.options import Input
 from dustgen.io.record import stored_source
 from dustgen.io.source import Request, Source, pick_arrays, stokes_name
 from dustgen.maps import Healpix
-from dustgen.maps.core import real_values, wcs_pixel_size
-from dustgen.maps.patch import cut_patch, patch_grid
-from dustgen.maps.units import split_number
+from dustgen.maps.core import wcs_pixel_size
+from dustgen.maps.patch import patch_grid
+from dustgen.maps.units import same_frequencies, split_number, unit_name
 
 _FRAMES = {"G": "G", "GALACTIC": "G", "E": "E", "ECLIPTIC": "E"}
 _FRAMES |= dict.fromkeys(("C", "Q", "CELESTIAL", "EQUATORIAL", "ICRS"), "C")
-
-
-@dataclass(frozen=True)
-class Table:
-    """Some columns of a HEALPix table, which stay on disk."""
-
-    path: Path
-    hdu: int
-    columns: Sequence[int]
-    sphere: Healpix
-    nested: bool
-    explicit: bool
-    """Whether the first column lists the pixels that are present."""
-    blank: float
-
-    def at(self, pixels: np.ndarray | None = None) -> np.ndarray:
-        """The values, (column, ...), at RING indices, or at all of them."""
-        if pixels is None and (self.nested or self.explicit):
-            pixels = np.arange(self.sphere.pixels)
-        if self.nested:
-            pixels = HEALPix(self.sphere.nside).ring_to_nested(pixels)
-        with fits.open(self.path) as file:
-            table, absent = file[self.hdu].data, False
-            if self.explicit:
-                listed = table.field(0).ravel()
-                order = np.argsort(listed)
-                rows = order[np.searchsorted(listed, pixels, sorter=order).clip(max=len(order) - 1)]
-                pixels, absent = rows, listed[rows] != pixels
-            values = np.stack([real_values(self._pick(table.field(column), pixels)) for column in self.columns])
-        values[(values == self.blank) | absent] = np.nan
-        return values
-
-    def _pick(self, column: np.ndarray, pixels: np.ndarray | None) -> np.ndarray:
-        if not self.explicit and column.size != self.sphere.pixels:
-            raise DustgenError(
-                f"a column has {column.size} values, but nside {self.sphere.nside} has {self.sphere.pixels}"
-            )
-        return column.ravel() if pixels is None else column[np.unravel_index(pixels, column.shape)]
 
 
 def open_healpix(header: fits.Header, index: int, request: Request, record: dict[str, Any] | None) -> Source:
@@ -118,34 +80,50 @@ def _described(header: fits.Header, table: Table, fields: list[str | None], requ
 
 def _as_patch(source: Source, table: Table, request: Request) -> Source:
     wcs, grid = patch_grid(request.patch, table.sphere)
-    convention = (None if source.stored else request.convention) or source.convention or "cosmo"
+    stated = request.convention if request.convention == "pixel" or not source.stored else None
+    convention = stated or source.convention or "cosmo"
     fields = source.fields or request.fields or ()
     stokes = []
-    if {"Q", "U"} <= set(fields) and source.axes and "field" in source.axes:
+    if {"Q", "U"} <= set(fields) and convention != "pixel" and source.axes and "field" in source.axes:
         planes = np.moveaxis(np.arange(len(table.columns)).reshape(source.shape[:-2]), source.axes.index("field"), 0)
         stokes = list(zip(planes[fields.index("Q")].ravel(), planes[fields.index("U")].ravel(), strict=True))
-    shape = (*source.shape[:-2], *grid)
+    patch = Patch([table], wcs, (*source.shape[:-2], *grid), stokes, convention)
     return replace(
         source,
-        shape=shape,
-        load=partial(_load_patch, table, wcs, shape, stokes, convention),
+        shape=patch.shape,
+        load=patch.load,
         pixel_size=wcs_pixel_size(wcs),
         periodic=False,
         wcs=wcs,
         healpix=None,
-        convention=convention,
+        convention=convention if stokes else source.convention,
         in_pixel_frame=bool(stokes),
-        is_patch=True,
+        patch=patch,
         notes=(*source.notes, f"a gnomonic patch is cut from nside {table.sphere.nside}"),
     )
 
 
+def turned_together(inputs: list[Input]) -> list[Input]:
+    """Patches in which a Q and a U from separate files are cut together, since each needs the other to turn."""
+    result = list(inputs)
+    for (i, q), (j, u) in permutations(enumerate(inputs), 2):
+        if (q.names[0], u.names[0]) != (("Q",), ("U",)) or not same_frequencies(q.names[1], u.names[1]):
+            continue
+        first, second = q.source.patch, u.source.patch
+        about = {(one.tables[0].sphere, one.shape, one.convention) for one in (first, second)}
+        units = {unit_name(one.unit or one.source.units[0]) for one in (q, u) if one.source.units}
+        if len(about) > 1 or len(units) > 1:
+            raise DustgenError(
+                f"{q.request}, {u.request}: the Q and U of one band must share a grid, unit and convention"
+            )
+        count = len(first.tables[0].columns)
+        stokes = [] if first.convention == "pixel" else [(index, count + index) for index in range(count)]
+        for place, one, wanted in ((i, q, slice(count)), (j, u, slice(count, None))):
+            patch = replace(first, tables=[*first.tables, *second.tables], stokes=stokes, wanted=wanted)
+            source = replace(one.source, load=patch.load, convention=first.convention, in_pixel_frame=bool(stokes))
+            result[place] = replace(one, source=source)
+    return result
+
+
 def _load_sphere(table: Table, shape: tuple[int, ...], part: slice) -> np.ndarray:
     return table.at().reshape(shape)[part]
-
-
-def _load_patch(
-    table: Table, wcs: Any, shape: tuple[int, ...], stokes: list[tuple[int, int]], convention: str, part: slice
-) -> np.ndarray:
-    values = cut_patch(table.at, table.sphere, wcs, (shape[-2], shape[-1]), stokes, convention)
-    return values.astype(table.at(np.zeros(1, int)).dtype).reshape(shape)[part]

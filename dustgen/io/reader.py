@@ -18,7 +18,7 @@ from dustgen.io.output import PathLike
 from dustgen.io.source import Request, reading
 from dustgen.maps import LazyMaps, Maps
 from dustgen.maps.axes import field_names
-from dustgen.maps.frames import SKY_CONVENTIONS
+from dustgen.maps.frames import SKY_CONVENTIONS, is_polarised
 from dustgen.maps.lazy import check_memory
 from dustgen.maps.units import frequencies
 
@@ -43,6 +43,7 @@ def read(
     periodic: bool | None = None,
     keep_beams: bool = False,
     need_convention: bool = True,
+    plain: bool = False,
 ) -> Maps:
     """Maps from FITS, HEALPix, .npy, .npz or HDF5 files, brought to one grid, unit and resolution.
 
@@ -72,26 +73,26 @@ def read(
         Leave each channel at its own resolution.
     need_convention
         If false, Q and U of no stated convention are left as they are, for work on single pixels.
+    plain
+        Take the values as they are, for maps of noise or labels: they may be zero or constant, and are never turned.
     """
-    flat = [path for item in paths for path in (item if isinstance(item, list | tuple) else [item])]
+    flat: list[Any] = [path for item in paths for path in (item if isinstance(item, list | tuple) else [item])]
     if not flat:
         raise DustgenError("no input: give one or more FITS, .npy, .npz or HDF5 files")
-    names, convention = None if fields is None else field_names(fields), _checked_convention(convention)
-    requests = [replace(parse_path(path), fields=names, patch=patch, convention=convention) for path in flat]  # type: ignore[arg-type]
-    inputs = [open_input(request, axes) for request in requests]
+    names = None if fields is None else field_names(fields)
     bands = None if freqs is None else frequencies(freqs)
+    convention = "pixel" if plain else _checked_convention(convention)
+    requests = [replace(parse_path(path), fields=names, patch=patch, convention=convention) for path in flat]
+    inputs = [open_input(request, axes) for request in requests]
     inputs = share_options(inputs, names, bands, unit=unit, beam=beam, offset=offset, pixel_size=pixel_size)
+    if patch is not None:
+        from dustgen.io.healpix import turned_together
+
+        inputs = turned_together(inputs)
     as_stored = len(inputs) == 1 and inputs[0].source.stored and beam is None
-    job = Job(
-        inputs,
-        convention,
-        None if mask is None else read_mask(mask),
-        periodic,
-        keep_beams or as_stored,
-        need_convention,
-    )
-    maps = job.run()
-    if not (as_stored and requests[0].name):
+    keep = None if mask is None else read_mask(mask)
+    maps = Job(inputs, convention, keep, periodic, keep_beams or as_stored or plain, need_convention, plain).run()
+    if not (plain or (as_stored and requests[0].name)):
         _check_usable(maps[0], ", ".join(map(str, requests)))
     return maps
 
@@ -140,6 +141,7 @@ class Job:
                     if self.periodic is not None:
                         maps = maps.replace(periodic=self.periodic)
                     turned = source.in_pixel_frame or (source.stored and stated is None)
+                    turned &= is_polarised(maps) or not source.stored
                     parts.append(Part(str(one.request), maps, one.names[0] is not None, turned))
         parts = with_names(parts)
         order = list(dict.fromkeys(name for part in parts for name in part.maps.fields))
@@ -150,15 +152,10 @@ class Job:
         own = {str(one.request) for one in self.inputs if one.source.stored and one.source.convention != "unstated"}
         parts = [in_pixel_frame(p, None if p.origin in own else self.convention, self.need_convention) for p in parts]
         as_stored = self.keep_beams and len(parts) == 1 and self.inputs[0].source.stored
-        maps = parts[0].maps if as_stored or self.plain else assemble(parts, keep_beams=self.keep_beams)
+        maps = parts[0].maps if as_stored else assemble(parts, keep_beams=self.keep_beams)
         if list(maps.fields) != order:
             maps = channels(maps, list(range(maps.sizes[1])), [maps.fields.index(name) for name in order])
         return maps.replace(notes=tuple(dict.fromkeys(maps.notes)))
-
-
-def read_plain(path: PathLike) -> Maps:
-    """The values of a file as they are, for maps of noise or weights: no turning of Q and U, no borders masked."""
-    return Job([open_input(parse_path(path))], convention="pixel", plain=True).run()
 
 
 def read_extras(path: PathLike) -> dict[str, Maps | np.ndarray]:

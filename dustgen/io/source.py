@@ -49,7 +49,8 @@ class Source:
     convention: str | None = None
     in_pixel_frame: bool = False
     """Whether `load` gives Q and U in the pixel frame, whatever the convention."""
-    is_patch: bool = False
+    patch: Any = None
+    """How the maps are cut from HEALPix tables, if they are."""
     stored: bool = False
     """Whether dustgen wrote it."""
     provenance: dict[str, Any] = field(default_factory=dict)

@@ -4,13 +4,19 @@ IAU angles run from north through east, and COSMO has the opposite sign of U. Pi
 map without a WCS is taken to have north along y and east along −x.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.polynomial import chebyshev
 
 from dustgen.maps.core import Maps
 
 SKY_CONVENTIONS = ("iau", "cosmo")
+Rotation = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""The phase and sign for `turned` at pixels (x, y)."""
+_NODES = 16
 
 
 def is_polarised(maps: Maps) -> bool:
@@ -57,16 +63,40 @@ def unit_vectors(lon: np.ndarray, lat: np.ndarray) -> np.ndarray:
     return np.stack([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
 
 
-def pixel_centres(wcs: Any, shape: tuple[int, int], margin: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """The longitude and latitude of every pixel, and of a margin around them, in radians."""
-    y, x = np.mgrid[-margin : shape[0] + margin, -margin : shape[1] + margin]
+def sky_position(wcs: Any, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The longitude and latitude of pixels, in radians."""
     world = np.radians(wcs.wcs_pix2world(x, y, 0))
     return world[wcs.wcs.lng], world[wcs.wcs.lat]
 
 
-def steps(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Centred differences along x and along y of values that have a margin of one pixel."""
-    return values[..., 1:-1, 2:] - values[..., 1:-1, :-2], values[..., 2:, 1:-1] - values[..., :-2, 1:-1]
+def slopes(function: Callable[..., np.ndarray], x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The change of a function of pixel coordinates across each pixel, along x and along y."""
+    return function(x + 0.5, y) - function(x - 0.5, y), function(x, y + 0.5) - function(x, y - 0.5)
+
+
+def over_grid(rotation: Rotation, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """The phase and sign at every pixel. They are smooth away from poles, so most come from a Chebyshev series."""
+    phase, sign = np.empty(shape, complex), np.empty(shape, np.int8)
+    nodes = chebyshev.chebpts2(_NODES)
+    fit = np.linalg.inv(chebyshev.chebvander(nodes, _NODES - 1))
+    tiles = [(np.arange(shape[0]), np.arange(shape[1]))]
+    while tiles:
+        rows, columns = tile = tiles.pop()
+        window = np.s_[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+        if len(rows) * len(columns) <= 64**2:
+            phase[window], sign[window] = rotation(*np.meshgrid(columns, rows))
+            continue
+        phases, signs = rotation(*np.meshgrid(*(np.interp(nodes, [-1, 1], side[[0, -1]]) for side in tile[::-1])))
+        series = fit @ phases @ fit.T
+        if np.ptp(signs) == 0 and max(abs(series[-2:]).max(), abs(series[:, -2:]).max()) < 1e-7:
+            down, across = (chebyshev.chebvander(np.linspace(-1, 1, len(side)), _NODES - 1) for side in tile)
+            phase[window], sign[window] = down @ series @ across.T, signs[0, 0]
+        elif len(rows) > len(columns):
+            tiles += [(half, columns) for half in np.array_split(rows, 2)]
+        else:
+            tiles += [(rows, half) for half in np.array_split(columns, 2)]
+    phase /= abs(phase)
+    return phase, sign
 
 
 def iau_rotation(
@@ -84,6 +114,10 @@ def _sky_to_pixels(maps: Maps) -> tuple[Any, Any]:
         return 1, -to_iau
     if maps.wcs is None:
         return -1, to_iau
-    lon, lat = pixel_centres(maps.wcs, maps.shape, margin=1)
-    phase, sign = iau_rotation(*steps(unit_vectors(lon, lat)), lon[1:-1, 1:-1], lat[1:-1, 1:-1])
+    position = partial(sky_position, maps.wcs)
+
+    def rotation(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return iau_rotation(*slopes(lambda *pixel: unit_vectors(*position(*pixel)), x, y), *position(x, y))
+
+    phase, sign = over_grid(rotation, maps.shape)
     return phase, sign * to_iau

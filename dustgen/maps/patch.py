@@ -12,7 +12,7 @@ from astropy.wcs import WCS
 
 from dustgen.errors import DustgenError
 from dustgen.maps.core import Healpix
-from dustgen.maps.frames import iau_rotation, pixel_centres, steps, unit_vectors
+from dustgen.maps.frames import iau_rotation, sky_position, slopes, unit_vectors
 from dustgen.maps.lazy import check_memory
 from dustgen.maps.units import listed, split_number
 
@@ -64,30 +64,30 @@ def cut_patch(
     `stokes` pairs the indices of Q and U. Each HEALPix pixel is turned to the patch's axes before it is interpolated,
     since north differs between neighbours near a pole.
     """
-    lon, lat = _on_sphere(wcs, shape, sphere, margin=1)
-    inner = np.s_[1:-1, 1:-1]
-    pixels, weights = hp.bilinear_interpolation_weights(lon[inner] * u.rad, lat[inner] * u.rad, sphere.nside)
-    values = values_at(pixels).astype(float)
+    y, x = np.indices(shape)
+    lon, lat = _on_sphere(wcs, sphere, x, y)
+    pixels, weights = hp.bilinear_interpolation_weights(lon * u.rad, lat * u.rad, sphere.nside)
+    values = values_at(pixels)
     if stokes:
-        along_x, along_y = steps(unit_vectors(lon, lat))
+        along_x, along_y = slopes(lambda *pixel: unit_vectors(*_on_sphere(wcs, sphere, *pixel)), x, y)
         for corner in range(4):
             centres = [angle.rad for angle in hp.healpix_to_lonlat(pixels[corner], sphere.nside)]
             phase, sign = iau_rotation(along_x, along_y, *centres)
             for q, v in stokes:
                 p = phase * (values[q, corner] + 1j * sign * (1 if convention == "iau" else -1) * values[v, corner])
                 values[q, corner], values[v, corner] = p.real, p.imag
-    return (values * weights).sum(1)
+    return (values * weights).sum(1).astype(values.dtype)
 
 
 def nearest_pixels(wcs: WCS, shape: tuple[int, int], sphere: Healpix) -> np.ndarray:
     """The RING index under each pixel of a flat map."""
-    lon, lat = np.nan_to_num(_on_sphere(wcs, shape, sphere))
+    lon, lat = np.nan_to_num(_on_sphere(wcs, sphere, *np.indices(shape)[::-1]))
     return hp.lonlat_to_healpix(lon * u.rad, lat * u.rad, sphere.nside)
 
 
-def _on_sphere(wcs: WCS, shape: tuple[int, int], sphere: Healpix, margin: int = 0) -> tuple[np.ndarray, np.ndarray]:
+def _on_sphere(wcs: WCS, sphere: Healpix, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The pixels of a flat map in the sphere's frame, in radians."""
-    lon, lat = pixel_centres(wcs, shape, margin)
+    lon, lat = sky_position(wcs, x, y)
     source, target = _FRAMES.get(wcs.wcs.ctype[wcs.wcs.lng][:4]), _FRAMES.get(_AXES[sphere.frame][0])
     if source is None or target is None or source == target:
         return lon, lat

@@ -1,12 +1,13 @@
 """Moving flat maps from one grid to another."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dustgen.maps.core import Maps
-from dustgen.maps.frames import is_polarised, spin_rotation, steps, turned
+from dustgen.maps.frames import is_polarised, over_grid, slopes, spin_rotation, turned
 
 
 def same_grid(first: Maps, second: Maps) -> bool:
@@ -45,27 +46,30 @@ def regrid(maps: Maps, grid: Maps) -> Maps:
     Values are first averaged over the larger pixel, then interpolated by a cubic spline. A pixel is valid if most
     of its area was.
     """
-    data = np.empty((*maps.sizes[:3], *grid.shape), maps.data.dtype)
     ratio = (grid.pixel_size or 1) / (maps.pixel_size or 1)
-    for index in np.ndindex(maps.sizes[:3]):
-        plane = _pixel_average(maps.data[index], ratio)
-        invalid = np.isnan(plane)
-        values = reprojected(_filled(plane), maps.wcs, grid, "bicubic")
-        missing = reprojected(_pixel_average(invalid.astype(np.float32), ratio), maps.wcs, grid, "bilinear")
-        data[index] = np.where(missing < 0.49, values, np.nan)
+    planes = np.array([_pixel_average(plane, ratio) for plane in maps.data.reshape(-1, *maps.shape)])
+    values = reprojected(np.array([_filled(plane) for plane in planes]), maps.wcs, grid, "bicubic")
+    if (invalid := np.isnan(planes)).any():
+        missing = np.array([_pixel_average(plane.astype(np.float32), ratio) for plane in invalid])
+        values[reprojected(missing, maps.wcs, grid, "bilinear") > 0.49] = np.nan
+    data = values.astype(maps.data.dtype).reshape(*maps.sizes[:3], *grid.shape)
     moved = maps.replace(data=data, wcs=grid.wcs, pixel_size=grid.pixel_size)
     if not is_polarised(maps):
         return moved
-    y, x = np.mgrid[-1 : grid.shape[0] + 1, -1 : grid.shape[1] + 1]
-    along_x, along_y = steps(np.array(_carried(grid.wcs, maps.wcs, x, y)))
-    return turned(moved, *spin_rotation(*(along_x + 1j * along_y)))
+
+    def rotation(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        along_x, along_y = slopes(partial(_carried, grid.wcs, maps.wcs), x, y)
+        return spin_rotation(*(along_x + 1j * along_y))
+
+    return turned(moved, *over_grid(rotation, grid.shape))
 
 
-def reprojected(plane: np.ndarray, wcs: Any, grid: Maps, order: str) -> np.ndarray:
-    """One map interpolated to the pixels of `grid`, and NaN beyond its edges."""
+def reprojected(values: np.ndarray, wcs: Any, grid: Maps, order: str) -> np.ndarray:
+    """Maps (..., y, x) interpolated to the pixels of `grid`, and NaN beyond their edges."""
     from reproject import reproject_interp
 
-    return reproject_interp((plane.astype(float), wcs), grid.wcs, grid.shape, order=order, return_footprint=False)
+    shape = (*values.shape[:-2], *grid.shape)
+    return reproject_interp((values.astype(float), wcs), grid.wcs, shape, order=order, return_footprint=False)
 
 
 def trimmed(maps: Maps) -> Maps:
@@ -99,8 +103,8 @@ def _pixel_average(plane: np.ndarray, ratio: float) -> np.ndarray:
     return smooth(torch.from_numpy(plane), math.sqrt((ratio**2 - 1) / 12) / SIGMA_PER_FWHM).numpy()
 
 
-def _carried(source: Any, target: Any, x: np.ndarray, y: np.ndarray) -> list[np.ndarray]:
+def _carried(source: Any, target: Any, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """The pixel coordinates in `target` of pixels of `source`."""
     from astropy.wcs.utils import pixel_to_pixel
 
-    return pixel_to_pixel(source, target, x, y)
+    return np.array(pixel_to_pixel(source, target, x, y))

@@ -52,6 +52,15 @@ def test_flat_maps(convention, geometry, image, grid, tmp_path):
     assert fits.getval(tmp_path / "out.fits", "POLCCONV") == convention.upper()
 
 
+@pytest.mark.parametrize("lat", [20.0, 87.0])
+def test_a_large_map_is_turned_by_the_angle_of_north_at_each_pixel(lat, image, grid):
+    cards = grid(200, 0.05, lat=lat, CTYPE1="GLON-STG", CTYPE2="GLAT-STG")
+    maps = read(image("p.fits", np.ones((2, 200, 170)) * [[[1]], [[0]]], **cards), fields="QU", convention="iau")
+    y, x = np.indices((200, 170))
+    up = WCS(cards).pixel_to_world(x, y).position_angle(WCS(cards).pixel_to_world(x, y + 1e-5)).rad
+    np.testing.assert_allclose(maps.field("Q")[0, 0] + 1j * maps.field("U")[0, 0], -np.exp(-2j * up), atol=1e-5)
+
+
 def test_a_convention_is_never_guessed(image, grid, sky, tmp_path):
     values = sky(2, 32, 32)
     path = image("p.fits", values, **grid())
@@ -107,6 +116,15 @@ def test_a_patch_in_another_frame(healpy, tmp_path):
     maps = read(sphere_ring(healpy, tmp_path / "sky.fits", centre), patch="70,25,40,C")
     assert list(maps.wcs.wcs.ctype) == ["RA---TAN", "DEC--TAN"]
     assert_radial(maps)
+
+
+def test_q_and_u_from_separate_healpix_files_turn_together(healpy, tmp_path):
+    path = sphere_ring(healpy, tmp_path / "sky.fits", SkyCoord(130, 87, unit="deg", frame="galactic"))
+    for name, values in zip("IQU", healpy.read_map(path, (0, 1, 2)), strict=True):
+        healpy.write_map(tmp_path / f"dust_{name}.fits", values, coord="G")
+    for patch in ("130,87,40", "190,30,40,C"):
+        apart = read([tmp_path / f"dust_{name}.fits" for name in "IQU"], patch=patch)
+        np.testing.assert_array_equal(apart.data, read(path, patch=patch).data)
 
 
 def test_whole_spheres_are_ring_and_cosmo_and_go_back(healpy, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from astropy.wcs import WCS
 
 from dustgen import DustgenError, read
-from dustgen.io import describe, read_plain
+from dustgen.io import describe
 
 
 @pytest.fixture
@@ -238,4 +238,4 @@ def test_maps_with_nothing_in_them(value, message, saved):
 
 def test_plain_reading_takes_values_as_they_are(image, grid):
     path = image("noise.fits", np.ones((3, 32, 32)), **grid(), CTYPE3="STOKES", POLCCONV="IAU")
-    assert (read_plain(path).data == 1).all()
+    assert (read(path, plain=True).data == 1).all()

@@ -1,0 +1,73 @@
+"""The values of HEALPix tables, of which a patch loads only its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from astropy.io import fits
+from astropy_healpix import HEALPix
+
+from dustgen.errors import DustgenError
+from dustgen.maps import Healpix
+from dustgen.maps.core import real_values
+from dustgen.maps.patch import cut_patch
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some columns of a HEALPix table, which stay on disk."""
+
+    path: Path
+    hdu: int
+    columns: Sequence[int]
+    sphere: Healpix
+    nested: bool
+    explicit: bool
+    """Whether the first column lists the pixels that are present."""
+    blank: float
+
+    def at(self, pixels: np.ndarray | None = None) -> np.ndarray:
+        """The values, (column, ...), at RING indices, or at all of them."""
+        if pixels is None and (self.nested or self.explicit):
+            pixels = np.arange(self.sphere.pixels)
+        if self.nested:
+            pixels = HEALPix(self.sphere.nside).ring_to_nested(pixels)
+        with fits.open(self.path) as file:
+            table, absent = file[self.hdu].data, False
+            if self.explicit:
+                listed = table.field(0).ravel()
+                order = np.argsort(listed)
+                rows = order[np.searchsorted(listed, pixels, sorter=order).clip(max=len(order) - 1)]
+                pixels, absent = rows, listed[rows] != pixels
+            values = np.stack([real_values(self._pick(table.field(column), pixels)) for column in self.columns])
+        values[(values == self.blank) | absent] = np.nan
+        return values
+
+    def _pick(self, column: np.ndarray, pixels: np.ndarray | None) -> np.ndarray:
+        if not self.explicit and column.size != self.sphere.pixels:
+            raise DustgenError(
+                f"a column has {column.size} values, but nside {self.sphere.nside} has {self.sphere.pixels}"
+            )
+        return column.ravel() if pixels is None else column[np.unravel_index(pixels, column.shape)]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A flat patch of the columns of some tables. `stokes` pairs those that are Q and U."""
+
+    tables: list[Table]
+    wcs: Any
+    shape: tuple[int, ...]
+    stokes: list[tuple[int, int]]
+    convention: str
+    wanted: slice = field(default_factory=lambda: slice(None))
+
+    def load(self, part: slice) -> np.ndarray:
+        grid = (self.shape[-2], self.shape[-1])
+        values = cut_patch(self._at, self.tables[0].sphere, self.wcs, grid, self.stokes, self.convention)
+        return values[self.wanted].reshape(self.shape)[part]
+
+    def _at(self, pixels: np.ndarray) -> np.ndarray:
+        return np.concatenate([table.at(pixels) for table in self.tables])
