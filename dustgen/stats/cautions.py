@@ -49,7 +49,7 @@ def cautions(maps: Maps, domain: Domain | None = None, scales: Scales | None = N
 
 def too_small(subject: str, pixels: int, scales: Scales) -> list[Caution]:
     """A caution that starts with `subject`, if so many pixels hold too few resolved elements."""
-    elements = pixels * min(1, scales.high / math.pi) ** 2
+    elements = scales.elements(pixels)
     if elements >= FEWEST_ELEMENTS:
         return []
     text = (

@@ -5,8 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from dustgen.stats.average import both_ends
-
 
 def polarisation_fraction(i: Tensor, q: Tensor, u: Tensor) -> Tensor:
     """P / I, with no correction for noise."""
@@ -31,9 +29,10 @@ def angle_dispersion(q: Tensor, u: Tensor, lag: int, *, weights: Tensor | None =
     """
     angle = polarisation_angle(q, u)
     total, count = torch.zeros_like(angle), angle.new_zeros(angle.shape[-2:])
+    weights = torch.ones_like(count) if weights is None else weights
     slant = round(lag / math.sqrt(2))
     for shift in ((0, lag), (lag, 0), (slant, slant), (slant, -slant)):
-        pairs = torch.ones_like(count) if weights is None else both_ends(weights, shift)
+        pairs = weights.minimum(weights.roll(shift, (0, 1)))
         square = angle_between(angle, angle.roll(shift, (-2, -1))).square_() * pairs
         back = (-shift[0], -shift[1])
         total += square + square.roll(back, (-2, -1))

@@ -31,6 +31,10 @@ class Scales:
         """Whether the smallest scales of the grid are left out."""
         return self.high < CORNER
 
+    def elements(self, pixels: int) -> float:
+        """How many independent values some pixels hold."""
+        return pixels * min(1, self.high / math.pi) ** 2
+
     def __str__(self) -> str:
         def name(k: float) -> str:
             multipole = f" (ℓ = {k * multipoles_per_wavenumber(self.pixel_size):.0f})" if self.pixel_size else ""

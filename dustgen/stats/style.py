@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
+from matplotlib.rcsetup import cycler
 
 BLACK, BLUE, ORANGE, GREEN, PURPLE, GREY = "#111111", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#888888"
 """Colours that stay distinct in colour blindness (Okabe and Ito)."""
@@ -22,7 +23,7 @@ STYLE: dict[Any, Any] = {
     "axes.linewidth": 0.7,
     "axes.formatter.limits": (-3, 4),
     "axes.formatter.use_mathtext": True,
-    "axes.prop_cycle": matplotlib.cycler(color=[BLUE, ORANGE, GREEN, PURPLE, "#e69f00", "#56b4e9", GREY]),
+    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, PURPLE, "#e69f00", "#56b4e9", GREY]),
     "xtick.direction": "in",
     "ytick.direction": "in",
     "xtick.top": True,

@@ -16,7 +16,7 @@ from dustgen.maps.domain import Domain, is_periodic
 from dustgen.maps.lazy import check_memory
 from dustgen.runtime import Progress, generator, pick_device
 from dustgen.stats import bootstrap_weights
-from dustgen.stats.cautions import cautions, too_small
+from dustgen.stats.cautions import FEWEST_ELEMENTS, cautions, too_small
 from dustgen.stats.weighted import weighted_field
 from dustgen.validation import copies, kinds
 from dustgen.validation.curves import Curve, Measurement, spreads
@@ -86,14 +86,16 @@ def validate(
     columns = zip(reference, zip(*summaries, strict=True), summary(gaussian), strict=True)
     comparisons = [_compare(curve, np.stack(values), baseline) for curve, values, baseline in columns]
     found = cautions(example, domain, plan.scales)
-    small = any(caution.kind == "small" for caution in found)
-    found += [] if small else too_small("The set of samples is", area, plan.scales)
+    # The bootstrap of a small example is itself unsure, so only a gross error may fail.
+    slack = math.sqrt(max(1, FEWEST_ELEMENTS / plan.scales.elements(domain.area)))
+    if slack == 1:
+        found += too_small("The set of samples is", area, plan.scales)
     with np.errstate(invalid="ignore"):
-        rows = judge(comparisons, [c.samples.mean(0) for c in comparisons], area / domain.area, small)
+        rows = judge(comparisons, [c.samples.mean(0) for c in comparisons], area / domain.area, slack)
     rows.append(_copy_row("copies of the example", {f"realisation {i}": m for i, m in enumerate(matches)}))
     if len(samples) > 1:
         rows.append(_twins(plan, samples, planes_of, comparisons))
-    control = judge(comparisons, [c.gaussian for c in comparisons], 1, small)
+    control = judge(comparisons, [c.gaussian for c in comparisons], 1, slack)
     return Report(
         rows, control, comparisons, found, _facts(plan, domain, samples, planes), pictures, example.pixel_size
     )

@@ -1,6 +1,7 @@
 """The figures of a report."""
 
 import math
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -73,7 +74,7 @@ def _lay_out(figure: Figure, rows: int, columns: int) -> None:
 
 def _legend(figure: Figure, count: int) -> None:
     mean = Line2D([], [], color=BLUE)
-    entries = {
+    entries: dict[str, Any] = {
         "example": Line2D([], [], color=BLACK, marker="o", markersize=2.5, linewidth=0.8),
         f"{count} realisations, 5–95%" if count > 1 else "realisation": (Patch(color=BLUE, alpha=0.25, lw=0), mean),
         "Gaussian field": Line2D([], [], color=ORANGE, linestyle="--"),

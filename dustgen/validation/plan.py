@@ -26,12 +26,15 @@ class Plan:
         By band, then field.
     side
         The shortest side of the example's valid box and of the samples, in pixels.
+    whole
+        Whether the example is periodic and has no holes.
     """
 
     example: Maps
     stretches: list[list[Stretch]]
     scales: Scales
     side: int
+    whole: bool
 
     @property
     def finest(self) -> float:
@@ -86,12 +89,12 @@ def make_plan(example: Maps, domain: Domain, samples: Maps, lmin: float | None, 
     if side < SMALLEST_SIDE:
         raise DustgenError(f"the maps are {side} pixels across: validation needs at least {SMALLEST_SIDE}")
     stretches = [
-        [choose_stretch(image, *about) for image, *about in zip(band, example.fields, example.units, strict=True)]
+        list(map(choose_stretch, band, example.fields, example.units))
         for band in np.where(example.valid, example.data[0], np.nan)
     ]
     if all(stretch.reason == "constant" for band in stretches for stretch in band):
         raise DustgenError("the example is constant in every channel, so there is nothing to compare")
-    return Plan(example, stretches, resolved_scales(example, lmin, lmax, domain=domain), side)
+    return Plan(example, stretches, resolved_scales(example, lmin, lmax, domain=domain), side, domain.whole)
 
 
 def check_match(example: Maps, samples: Maps) -> None:

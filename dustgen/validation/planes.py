@@ -51,9 +51,9 @@ class Planes:
 def prepare(plan: Plan, values: np.ndarray, domain: Domain) -> Planes:
     """The planes of one realisation, (band, field, y, x), on the device of its domain."""
     linear, stretched, modal, resolved = [], [], [], []
-    for stretches, band in zip(plan.stretches, torch.tensor(values, device=domain.valid.device), strict=True):
+    for index, band in enumerate(torch.tensor(values, device=domain.valid.device)):
         own, scaled, physical = {}, {}, {}
-        for name, stretch, image in zip(plan.example.fields, stretches, band, strict=True):
+        for name, stretch, image in zip(plan.example.fields, plan.stretches[index], band, strict=True):
             own[name] = domain.embed(image)
             if stretch.kind == "linear":
                 x = stretch.forward(own[name])
@@ -64,9 +64,9 @@ def prepare(plan: Plan, values: np.ndarray, domain: Domain) -> Planes:
             scaled[stretch.label(name)], physical[name] = x.float(), stretch.inverse(x)
         linear.append(_with_eb(own))
         stretched.append(scaled)
-        modal.append(_with_eb(scaled | _common_unit(plan, len(modal), physical)))
+        modal.append(_with_eb(scaled | _common_unit(plan, index, physical)))
         resolved.append(physical)
-    stokes = [pair for band in resolved if (pair := _stokes(band, domain))]
+    stokes = [pair for band in resolved if (pair := _stokes(band, plan.whole))]
     polarised = _polarised(plan, resolved, stokes, domain) if stokes else {}
     return Planes(domain, linear, stretched, modal, polarised, _turns(plan, stokes), _refit(plan, resolved))
 
@@ -99,11 +99,11 @@ def _with_eb(fields: Named) -> Named:
     return {name: x for name, x in fields.items() if name not in ("Q", "U")} | {"E": e, "B": b}
 
 
-def _stokes(fields: Named, domain: Domain) -> tuple[Tensor, Tensor] | None:
+def _stokes(fields: Named, whole: bool) -> tuple[Tensor, Tensor] | None:
     """Q and U where they are known. E and B fix them only on a whole periodic map."""
     if {"Q", "U"} <= fields.keys():
         return fields["Q"], fields["U"]
-    return eb_to_qu(fields["E"], fields["B"]) if {"E", "B"} <= fields.keys() and domain.whole else None
+    return eb_to_qu(fields["E"], fields["B"]) if {"E", "B"} <= fields.keys() and whole else None
 
 
 def _polarised(plan: Plan, resolved: list[Named], stokes: list[tuple[Tensor, Tensor]], domain: Domain) -> Named:

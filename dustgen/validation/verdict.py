@@ -77,11 +77,11 @@ def independent_bins(draws: np.ndarray) -> float:
     return max(1.0, draws.shape[1] ** 2 / max(float(((unit.T @ unit) ** 2).sum()), draws.shape[1], 1))
 
 
-def judge(comparisons: list[Comparison], values: list[np.ndarray], worth: float, small: bool) -> list[Row]:
+def judge(comparisons: list[Comparison], values: list[np.ndarray], worth: float, slack: float) -> list[Row]:
     """The rows for one curve of `values` per comparison, each the mean of `worth` maps of the example's area.
 
     A curve's mean square deviation follows an F distribution. Its limit takes an equal part of its row's share of
-    the false alarms. The bootstrap of a `small` example is itself unsure, so then the limits are doubled.
+    the false alarms. It is then multiplied by `slack`.
     """
     families: dict[str, list[tuple[Comparison, np.ndarray]]] = {}
     for comparison, curve in zip(comparisons, values, strict=True):
@@ -91,7 +91,7 @@ def judge(comparisons: list[Comparison], values: list[np.ndarray], worth: float,
     for name, members in families.items():
         level = 1 - FALSE_ALARMS / len(families) / len(members)
         candidates = [
-            Row(name, f"{c.kind.name} of {c.label}", c.deviation(v, worth), _limit(c.freedom, level) * (1 + small))
+            Row(name, f"{c.kind.name} of {c.label}", c.deviation(v, worth), _limit(c.freedom, level) * slack)
             for c, v in members
         ]
         rows.append(max(candidates, key=lambda row: row.value / row.limit))

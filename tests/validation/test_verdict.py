@@ -88,6 +88,11 @@ def test_an_open_masked_example_passes_against_whole_draws_and_open_ones(clouds)
         assert "open edges" in report.facts["example"]
 
 
+def test_an_open_example_of_e_and_b_has_no_polarisation_row(clouds):
+    maps = clouds.replace(fields=("I", "E", "B"))
+    assert "polarisation" not in values(validate(maps[0].replace(periodic=False), maps[1]))
+
+
 def test_scales_below_the_beam_are_not_judged():
     smooth = gaussian_filter(dustgen.simulate(192, seed=2, n=2).field("I")[:, 0], (0, 1.3, 1.3), mode="wrap")
     checks = 1 + 0.02 * (np.indices((192, 192)).sum(0) % 2) + 0.02 * np.cos(np.arange(192) * 2 * np.pi / 3)
