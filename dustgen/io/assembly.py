@@ -99,7 +99,7 @@ def assemble(parts: list[Part], *, keep_beams: bool) -> Maps:
                 "regridding needs flat maps with a WCS (--patch for HEALPix), and the --convention of any Q and U"
             )
     beams = [part.maps.beams for part in parts]
-    widths = np.concatenate([table.ravel() for table in beams if table is not None] or [[]])
+    widths = np.array([width for table in beams if table is not None for width in table.flat])
     differ = all(table is not None for table in beams) and np.ptp(widths) > 1e-6 * widths.max()
     parts = _in_one_unit(parts, resampled=any(moving) or bool(differ))
     notes = []
@@ -198,7 +198,7 @@ def _stacked(parts: Sequence[Part]) -> Maps:
     beams, filled = np.zeros((bands, len(fields))), np.zeros((bands, len(fields)), int)
     for maps in every:
         rows = [next(i for i, freq in enumerate(freqs) if same_frequencies([own], [freq])) for own in maps.freqs or ()]
-        place = np.ix_(rows or range(bands), [fields.index(name) for name in maps.fields])
+        place: Any = np.ix_(rows or range(bands), [fields.index(name) for name in maps.fields])
         data[:, *place], beams[place] = maps.data, np.nan if maps.beams is None else maps.beams
         np.add.at(filled, place, 1)
     for band, field in np.argwhere(filled != 1)[:1]:

@@ -101,6 +101,8 @@ def _open_hdu(hdus: list[Any], index: int, request: Request) -> Source:
     # A file whose leading axes have been cut since it was written no longer matches its record.
     if record and len(record["shape"]) == len(shape) and tuple(record["shape"][1:-2]) == shape[1:-2]:
         source = stored_source(record, shape, partial(_load, request.path, index, shape), wcs, in_pixel_frame=False)
+        if tuple(record["shape"][-2:]) != shape[-2:]:
+            source = replace(source, periodic=None)
         return replace(source, units=(unit,)) if (unit := keyword(header, "BUNIT")) else source
     return _open_image(header, shape, wcs, partial(_load, request.path, index))
 
@@ -108,7 +110,8 @@ def _open_hdu(hdus: list[Any], index: int, request: Request) -> Source:
 def _open_image(header: fits.Header, shape: tuple[int, ...], wcs: Any, load: Any) -> Source:
     """A source from the keywords of an image. Axes of length one are dropped, once they have given their values."""
     name = stokes_name(str(keyword(header, "STOKES", "POLTYPE") or ""))
-    fields, freqs = (name,) if name else None, headers.header_frequency(header)
+    fields: tuple[str, ...] | None = (name,) if name else None
+    freqs = headers.header_frequency(header)
     convention, notes, kinds = headers.header_convention(header), [], []
     for axis in range(max(len(shape), 4), 2, -1):
         length, kind = shape[-axis] if axis <= len(shape) else 1, None

@@ -25,12 +25,13 @@ def write_fits(path: Path, maps: Maps, extras: Mapping[str, Maps | np.ndarray], 
     Q and U go back to the convention that they were read in.
     """
     file: Any
+    items: list[tuple[str | None, Maps | np.ndarray]] = [(None, maps), *extras.items()]
     with gzip.open(path, "wb", compresslevel=1) if path.suffix.lower() == ".gz" else path.open("wb") as file:
         if maps.healpix:
             _write_hdu(file, _image_header((), np.dtype("u1"), primary=True), [])
-        for name, item in {None: maps, **extras}.items():
+        for name, item in items:
             if not isinstance(item, Maps):
-                values = np.atleast_1d(item).astype(_storable(item.dtype))
+                values: np.ndarray = np.atleast_1d(item).astype(_storable(item.dtype))
                 header, blocks = _image_header(values.shape, values.dtype, primary=False), iter([values])
             elif item.healpix:
                 header, blocks = _table(item)

@@ -107,7 +107,7 @@ def spectral_axis(header: Header, axis: int, length: int) -> tuple[float, ...] |
         return None
 
 
-def header_frequency(header: Header, *, bare_unit: str | None = None) -> tuple[float] | None:
+def header_frequency(header: Header, *, bare_unit: str | None = None) -> tuple[float, ...] | None:
     """The frequency of a single band. `bare_unit` is that of a small FREQ that states none."""
     for key in ("FREQ", "FREQUENC", "OBSFREQ", "WAVELNTH", "WAVELEN", "WAVELENG", "WAVE", "RESTFRQ", "RESTFREQ"):
         if (value := keyword(header, key)) is None:

@@ -17,7 +17,7 @@ from dustgen.io.options import Input
 from dustgen.io.record import stored_source
 from dustgen.io.source import Request, Source, pick_arrays, stokes_name
 from dustgen.maps import Healpix
-from dustgen.maps.core import wcs_pixel_size
+from dustgen.maps.grid import wcs_pixel_size
 from dustgen.maps.patch import patch_grid
 from dustgen.maps.units import same_frequencies, split_number, unit_name
 
@@ -113,9 +113,7 @@ def turned_together(inputs: list[Input]) -> list[Input]:
         about = {(one.tables[0].sphere, one.shape, one.convention) for one in (first, second)}
         units = {unit_name(one.unit or one.source.units[0]) for one in (q, u) if one.source.units}
         if len(about) > 1 or len(units) > 1:
-            raise DustgenError(
-                f"{q.request}, {u.request}: the Q and U of one band must share a grid, unit and convention"
-            )
+            raise DustgenError(f"{q.request}, {u.request}: Q and U must share a grid, a unit and a convention")
         count = len(first.tables[0].columns)
         stokes = [] if first.convention == "pixel" else [(index, count + index) for index in range(count)]
         for place, one, wanted in ((i, q, slice(count)), (j, u, slice(count, None))):

@@ -36,7 +36,7 @@ class Table:
             pixels = HEALPix(self.sphere.nside).ring_to_nested(pixels)
         with fits.open(self.path) as file:
             table, absent = file[self.hdu].data, False
-            if self.explicit:
+            if self.explicit and pixels is not None:
                 listed = table.field(0).ravel()
                 order = np.argsort(listed)
                 rows = order[np.searchsorted(listed, pixels, sorter=order).clip(max=len(order) - 1)]

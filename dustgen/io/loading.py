@@ -9,7 +9,8 @@ from dustgen.errors import DustgenError
 from dustgen.io.options import Input
 from dustgen.maps import Maps
 from dustgen.maps.blanks import mask_blanks
-from dustgen.maps.core import beam_table, checked_pixel_size, unit_list
+from dustgen.maps.core import beam_table, unit_list
+from dustgen.maps.grid import checked_pixel_size
 from dustgen.maps.units import listed, split_number, unit_name
 
 

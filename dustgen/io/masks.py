@@ -53,7 +53,7 @@ def masked(parts: list[Part], mask: Mask) -> list[Part]:
 
 def _on_grid(mask: Maps, maps: Maps) -> np.ndarray | None:
     """Which pixels of some maps the mask keeps. It keeps none beyond its own edges."""
-    keep = (mask.data > 0).all((0, 1, 2))
+    keep = np.asarray((mask.data > 0).all((0, 1, 2)))
     if same_grid(mask, maps) or (maps.healpix and not mask.healpix and mask.shape == maps.shape):
         return keep
     if mask.healpix and maps.wcs is not None:

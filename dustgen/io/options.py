@@ -74,8 +74,9 @@ def share_options(inputs: list[Input], fields: Any, freqs: Any, **values: Any) -
             readings.append(trial)
         except DustgenError as error:
             failure = failure or error
-    # Files that say what they hold are not renamed, where the options can also be read as agreeing with them.
-    agreeing = [trial for trial in readings if all(_agrees(one) for one in trial)] or readings
+    # The likeliest reading is that which least contradicts what the files say of themselves.
+    least = min((sum(map(_contradiction, trial)) for trial in readings), default=0)
+    agreeing = [trial for trial in readings if sum(map(_contradiction, trial)) == least]
     distinct = [trial for trial in agreeing if _distinct(trial)] or agreeing[:1]
     if not distinct:
         hint = f"; with {len(inputs)} files, give one value for all or one per file" * (len(inputs) > 1)
@@ -103,8 +104,11 @@ def _splits(values: tuple[Any, ...] | None, files: int) -> list[list[Any]]:
     return [*each, [values] * files]
 
 
-def _agrees(one: Input) -> bool:
-    return one.names == (one.source.fields or one.fields, one.source.freqs or one.freqs)
+def _contradiction(one: Input) -> int:
+    """Nothing for options that repeat what the file says, one for picking some of its maps, and two for renaming."""
+    fields, freqs = one.source.fields, one.source.freqs
+    picks = sum(0 < len(given or ()) < len(own or ()) for given, own in ((one.fields, fields), (one.freqs, freqs)))
+    return picks + 2 * (one.names != (fields or one.fields, freqs or one.freqs))
 
 
 def _distinct(inputs: Sequence[Input]) -> bool:

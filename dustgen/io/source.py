@@ -126,7 +126,7 @@ def stacked(sources: Sequence[Source], fields: Sequence[str | None]) -> Source:
         load=partial(_load_stack, [source.load for source in sources]),
         axes=("field", "band")[: len(first.shape) - 1],
         fields=tuple(map(str, fields)),
-        units=tuple(source.units and source.units[0] for source in sources),
+        units=tuple(source.units[0] if source.units else None for source in sources),
         beams=[beams] if all(np.ndim(beam) == 0 and beam is not None for beam in beams) else first.beams,
         convention=next((source.convention for source in sources if source.convention), None),
     )

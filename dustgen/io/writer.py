@@ -31,6 +31,9 @@ def write(
         raise DustgenError(f"{path}: there are no realisations to write")
     path = check_output(path, overwrite, RICH_SUFFIXES if extras else MAP_SUFFIXES)
     checked = _checked_extras(extras or {})
+    for item in (maps, *checked.values()):
+        if isinstance(item, Maps) and path.suffix.lower() != ".npy":
+            _check_consistent(item)
     block = max(1, BLOCK_VALUES // math.prod(maps.sizes[1:]))
     with atomic_output(path, overwrite) as temporary:
         needed, free = math.prod(maps.sizes) * maps[:0].data.itemsize, shutil.disk_usage(temporary.parent).free
@@ -46,6 +49,21 @@ def write(
             from dustgen.io.fits_writer import write_fits
 
             write_fits(temporary, maps, checked, block)
+
+
+def _check_consistent(maps: Maps) -> None:
+    """Refuse maps that could not be read back, as after a `replace` that changed only some of their attributes."""
+    bands, count = maps.sizes[1:3]
+    beams = (bands, count) if maps.beams is None else np.shape(maps.beams)
+    if (len(maps.fields), len(maps.units), len(maps.freqs or range(bands)), beams) != (
+        count,
+        count,
+        bands,
+        (bands, count),
+    ):
+        raise DustgenError(
+            f"{maps} hold {bands} bands of {count} fields: give them fields, units, freqs and beams to match"
+        )
 
 
 def _checked_extras(extras: Mapping[str, Maps | ArrayLike]) -> dict[str, Maps | np.ndarray]:

@@ -1,6 +1,7 @@
 """The Maps type, units, polarisation, beams and pixel weights."""
 
-from dustgen.maps.core import Healpix, Maps
+from dustgen.maps.core import Maps
+from dustgen.maps.grid import Healpix
 from dustgen.maps.lazy import LazyMaps
 
 __all__ = ["Healpix", "LazyMaps", "Maps"]

@@ -37,7 +37,7 @@ def _sentinels(plane: np.ndarray) -> list[float]:
 def _zero_border(plane: np.ndarray) -> np.ndarray | None:
     """The zeros of a map that has a border of them, unless zero is an ordinary value of this map."""
     zero = plane == 0
-    if min(plane.shape) < 8 or not (zero[[0, -1]].any() or zero[:, [0, -1]].any()):
+    if min(plane.shape) < 8 or zero.sum() < 8:
         return None
     from scipy import ndimage
 

@@ -2,9 +2,7 @@
 
 import copy
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,27 +10,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from dustgen.errors import DustgenError
 from dustgen.maps.axes import AXES, default_fields, field_names, name_axes
+from dustgen.maps.grid import Healpix, checked_pixel_size, resized_wcs, wcs_pixel_size
 from dustgen.maps.units import angle, conversion, frequencies, is_intensity, listed, unit_name
 
 UNSEEN = -1.6375e30
 """The value of a bad pixel in HEALPix."""
-
-
-@dataclass(frozen=True)
-class Healpix:
-    """The grid of whole-sky maps, which are held in RING order. `frame` is G, C, E or None."""
-
-    nside: int
-    frame: str | None = None
-
-    @property
-    def pixels(self) -> int:
-        return 12 * self.nside**2
-
-    @property
-    def pixel_size(self) -> float:
-        """The square root of a pixel's area, in arcmin."""
-        return math.degrees(math.sqrt(4 * math.pi / self.pixels)) * 60
 
 
 class Maps:
@@ -229,7 +211,8 @@ def real_values(array: Any) -> np.ndarray:
     except (ValueError, TypeError, RuntimeError) as error:
         raise DustgenError(f"the maps are not one array of numbers, all of one shape: {error}") from None
     check_dtype(given.dtype)
-    values = np.array(given, np.float32 if given.dtype.kind == "f" and given.itemsize <= 4 else np.float64, order="C")
+    dtype: Any = np.float32 if given.dtype.kind == "f" and given.itemsize <= 4 else np.float64
+    values = np.array(given, dtype, order="C")
     with np.errstate(invalid="ignore"):
         values[~np.isfinite(values) | ((values < UNSEEN * (1 - 1e-5)) & (values > UNSEEN * (1 + 1e-5)))] = np.nan
     if np.ma.is_masked(given):
@@ -261,32 +244,6 @@ def beam_table(beam: Any, bands: int, fields: int) -> np.ndarray:
     if len(rows) == fields and widths == {1}:
         return np.broadcast_to(np.transpose(rows), (bands, fields)).copy()
     raise DustgenError(f"{len(rows)} beams for {bands} bands of {fields} fields: give one, or one per band or field")
-
-
-def resized_wcs(wcs: Any, shape: tuple[int, int], new_shape: tuple[int, int], zoom: float) -> Any:
-    """The WCS of a map with the same centre, another shape, and pixels `zoom` times as wide."""
-    new = wcs.deepcopy()
-    centre, new_centre = (np.array(shape[::-1]) + 1) / 2, (np.array(new_shape[::-1]) + 1) / 2
-    new.wcs.crpix = new_centre + (wcs.wcs.crpix - centre) / zoom
-    if new.wcs.has_cd():
-        new.wcs.cd = wcs.wcs.cd * zoom
-    else:
-        new.wcs.cdelt = wcs.wcs.cdelt * zoom
-    new.pixel_shape = new_shape[::-1]
-    new.wcs.set()
-    return new
-
-
-def wcs_pixel_size(wcs: Any) -> float:
-    """The square root of a pixel's area in the plane of the projection, in arcmin."""
-    return 60 * math.sqrt(abs(np.linalg.det(wcs.pixel_scale_matrix)))
-
-
-def checked_pixel_size(given: float | str) -> float:
-    """arcmin, from a number or from text with a unit."""
-    if not 1e-7 <= (size := angle(given, "pixel size")) <= 3600:
-        raise DustgenError(f"the pixel size is {given}: give a positive angle up to 60°, in arcmin or with a unit")
-    return size
 
 
 def _pixel_size(given: float | str | None, wcs: Any, healpix: Healpix | None) -> float | None:

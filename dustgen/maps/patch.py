@@ -11,8 +11,8 @@ from astropy.coordinates import SkyCoord
 from astropy.wcs import WCS
 
 from dustgen.errors import DustgenError
-from dustgen.maps.core import Healpix
 from dustgen.maps.frames import iau_rotation, sky_position, slopes, unit_vectors
+from dustgen.maps.grid import Healpix
 from dustgen.maps.lazy import check_memory
 from dustgen.maps.units import listed, split_number
 

@@ -9,8 +9,8 @@ from scipy.sparse import csr_array
 from scipy.spatial import KDTree
 
 from dustgen.errors import DustgenError
-from dustgen.maps.core import Healpix
 from dustgen.maps.frames import iau_rotation, unit_vectors
+from dustgen.maps.grid import Healpix
 
 MAX_PAIRS = 1e9
 _PAIRS_AT_ONCE = 2e6

@@ -159,7 +159,7 @@ def listed(values: Any) -> list[Any]:
         return [item.strip() for item in values.split(",")]
     if hasattr(values, "detach"):
         values = values.detach().cpu().numpy()
-    return list(values) if isinstance(values, Sequence) or getattr(values, "ndim", 0) else [values]
+    return list(values) if isinstance(values, Sequence) or getattr(values, "shape", ()) != () else [values]
 
 
 def split_number(value: Any) -> tuple[float, str]:

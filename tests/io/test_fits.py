@@ -36,6 +36,11 @@ def test_options_pick_some_of_a_cubes_maps(image, sky):
     np.testing.assert_array_equal(maps.data, values[None, :1, 1:])
 
 
+def test_fields_that_repeat_the_headers_apply_to_every_file(image, sky):
+    paths = [image(f"{band}.fits", sky(3, 32, 32), CTYPE3="STOKES") for band in range(3)]
+    assert read(*paths, fields="I,Q,U", freqs="30,100,353").sizes == (1, 3, 3, 32, 32)
+
+
 def test_degenerate_axes_give_their_values(image, sky, grid):
     cards = {"CTYPE3": "FREQ", "CRVAL3": 2.3e11, "CRPIX3": 1, "CTYPE4": "STOKES", "CRVAL4": 2, "CRPIX4": 1}
     maps = read(image("plane.fits", sky(1, 1, 32, 32), **grid(), **cards, BUNIT="JY/BEAM"))

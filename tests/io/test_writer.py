@@ -94,6 +94,15 @@ def test_a_file_edited_with_astropy_is_read_by_its_keywords(kinds, tmp_path):
     maps = read(tmp_path / "b.fits")
     assert maps.fields == ("I", "Q", "U")
     np.testing.assert_array_equal(maps.data, kinds[2].data[..., :16, :])
+    write(kinds[1], tmp_path / "periodic.fits")
+    values, header = fits.getdata(tmp_path / "periodic.fits", header=True)
+    fits.writeto(tmp_path / "crop.fits", values[..., :16], header)
+    assert read(tmp_path / "crop.fits").periodic is None
+
+
+def test_maps_that_could_not_be_read_back_are_not_written(kinds, tmp_path):
+    with pytest.raises(DustgenError, match="1 bands of 3 fields"):
+        write(kinds[0].replace(data=kinds[0].data[:, :1]), tmp_path / "a.h5")
 
 
 @pytest.mark.parametrize("name", RICH)
