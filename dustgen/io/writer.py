@@ -55,15 +55,9 @@ def _check_consistent(maps: Maps) -> None:
     """Refuse maps that could not be read back, as after a `replace` that changed only some of their attributes."""
     bands, count = maps.sizes[1:3]
     beams = (bands, count) if maps.beams is None else np.shape(maps.beams)
-    if (len(maps.fields), len(maps.units), len(maps.freqs or range(bands)), beams) != (
-        count,
-        count,
-        bands,
-        (bands, count),
-    ):
-        raise DustgenError(
-            f"{maps} hold {bands} bands of {count} fields: give them fields, units, freqs and beams to match"
-        )
+    found = (len(maps.fields), len(maps.units), len(maps.freqs or range(bands)), *beams)
+    if found != (count, count, bands, bands, count):
+        raise DustgenError(f"{maps} hold {bands} bands of {count} fields: give fields, units, freqs and beams to match")
 
 
 def _checked_extras(extras: Mapping[str, Maps | ArrayLike]) -> dict[str, Maps | np.ndarray]:
