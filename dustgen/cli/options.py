@@ -34,7 +34,7 @@ class Inputs:
 
     paths: Annotated[
         list[str] | None,
-        typer.Argument(metavar="INPUT...", help="FITS, .npy, .npz or HDF5 files; FILE[NAME] picks an HDU or array."),
+        typer.Argument(metavar="INPUT", help="FITS, .npy, .npz or HDF5 files; FILE[NAME] picks an HDU or array."),
     ] = None
     fields: Annotated[str | None, _option("I,Q,U", "Names of the fields, or one per file.")] = None
     freqs: Annotated[str | None, _option("300,500", "Bands in GHz or with a unit (250um), or one per file.")] = None

@@ -3,6 +3,7 @@
 import math
 import zipfile
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -44,7 +45,7 @@ def open_npz(request: Request) -> Source:
     small = [name for name in ABOUT if name in headers and math.prod(headers[name][0]) <= 4096]
     about = {name: _load_npz(request.path, name, ...) for name in small}
     arrays = {name: header for name, header in headers.items() if name not in about}
-    return archive_source(request, arrays, _load_npz, lambda name: about)
+    return replace(archive_source(request, arrays, _load_npz, lambda name: about), seekable=False)
 
 
 def archive_source(

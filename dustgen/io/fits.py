@@ -14,10 +14,11 @@ from astropy.io import fits
 
 from dustgen.errors import DustgenError
 from dustgen.io import headers
-from dustgen.io.fits_layout import count_hdus
+from dustgen.io.fits_layout import count_hdus, opener_of
 from dustgen.io.headers import keyword, number
 from dustgen.io.record import decode, stored_source
 from dustgen.io.source import Request, Source, pick_arrays, stacked, stokes_name
+from dustgen.maps.units import angle
 
 _SCIENCE = ("image", "sci", "signal", "flux")
 
@@ -53,6 +54,7 @@ def open_fits(request: Request) -> Source:
             chosen = {labels[label]: name for label, name in picked.items()} or {science: None}
         sources = [_open_hdu(hdus, index, replace(request, name=None)) for index in chosen]
     source = stacked(sources, list(chosen.values()))
+    source = replace(source, seekable=opener_of(request.path) is open and source.healpix is None)
     others = [label for label, index in labels.items() if index not in chosen]
     if others and request.name is None and not source.stored:
         read = ", ".join(label for label, index in labels.items() if index in chosen)
@@ -104,7 +106,17 @@ def _open_hdu(hdus: list[Any], index: int, request: Request) -> Source:
         if tuple(record["shape"][-2:]) != shape[-2:]:
             source = replace(source, periodic=None)
         return replace(source, units=(unit,)) if (unit := keyword(header, "BUNIT")) else source
-    return _open_image(header, shape, wcs, partial(_load, request.path, index))
+    source = _open_image(header, shape, wcs, partial(_load, request.path, index))
+    table = next((hdu for hdu in hdus if hdu.name == "BEAMS"), None)
+    return source if table is None else replace(source, beams=_casa_beams(table))
+
+
+def _casa_beams(table: fits.BinTableHDU) -> np.ndarray:
+    """FWHM in arcmin, (band, field), from the table in which CASA lists a beam for each plane."""
+    rows = table.data
+    beams = np.zeros((rows["CHAN"].max() + 1, rows["POL"].max() + 1))
+    beams[rows["CHAN"], rows["POL"]] = np.sqrt(rows["BMAJ"] * rows["BMIN"])
+    return beams * angle(f"1{table.columns['BMAJ'].unit or 'arcsec'}")
 
 
 def _open_image(header: fits.Header, shape: tuple[int, ...], wcs: Any, load: Any) -> Source:

@@ -16,10 +16,15 @@ MAX_COUNT = 999
 """The most axes or columns that the standard allows."""
 
 
+def opener_of(path: Path) -> Any:
+    """`open`, or its like that unpacks this file."""
+    with path.open("rb") as file:
+        return {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}.get(file.read(2), open)
+
+
 def count_hdus(path: Path) -> int:
     """The number of HDUs, each with a sound header and all of its data. Stray bytes after the last are ignored."""
-    with path.open("rb") as raw:
-        opener: Any = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open}.get(raw.read(2), open)
+    opener = opener_of(path)
     count = 0
     with opener(path, "rb") as file:
         while (start := file.peek(8)[:8]) and (count == 0 or b"XTENSION".startswith(start)):

@@ -121,7 +121,11 @@ class Job:
         first = self.inputs[0]
         with reading(first.request):
             is_set = len(self.inputs) == 1 and first.layout[:1] == ("realisation",) and first.source.shape[0] > 1
-        if is_set and (math.prod(first.source.shape) > LAZY_VALUES or first.request.path.is_dir()):
+        if (
+            is_set
+            and first.source.seekable
+            and (math.prod(first.source.shape) > LAZY_VALUES or first.request.path.is_dir())
+        ):
             return LazyMaps(self._load(slice(0, 1), 1), first.source.shape[0], self._block)
         return self._load(slice(None))
 

@@ -23,6 +23,8 @@ class Request:
     name: str | None = None
     """An HDU, column, dataset or extra."""
     fields: tuple[str, ...] | None = None
+    seekable: bool = True
+    """Whether a slice costs less to load than the whole."""
     patch: Any = None
     convention: str | None = None
 
@@ -49,6 +51,8 @@ class Source:
     convention: str | None = None
     in_pixel_frame: bool = False
     """Whether `load` gives Q and U in the pixel frame, whatever the convention."""
+    seekable: bool = True
+    """Whether a slice costs less to load than the whole."""
     patch: Any = None
     """How the maps are cut from HEALPix tables, if they are."""
     stored: bool = False

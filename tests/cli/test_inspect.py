@@ -11,7 +11,7 @@ from dustgen.maps import Healpix
 def inspect(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     cloud = dustgen.simulate(32, seed=0)
-    values = np.asarray(cloud)[0]
+    values = cloud.data[0, 0]
     dustgen.write(cloud, "cloud.h5", extras={"truth": cloud})
     np.save("a.npy", values)
     np.save("tiny.npy", values[:, :3, :3])

@@ -41,6 +41,16 @@ def test_fields_that_repeat_the_headers_apply_to_every_file(image, sky):
     assert read(*paths, fields="I,Q,U", freqs="30,100,353").sizes == (1, 3, 3, 32, 32)
 
 
+def test_a_beam_for_each_plane_of_a_casa_cube(image, sky, grid):
+    path = image("cube.fits", sky(1, 2, 32, 32), **grid(), CTYPE3="FREQ", CRVAL3=1e11, CDELT3=1e11, BUNIT="Jy/beam")
+    rows = np.array(
+        [(120, 30, 1, 0), (240, 240, 0, 0)], [("BMAJ", "f4"), ("BMIN", "f4"), ("CHAN", "i4"), ("POL", "i4")]
+    )
+    fits.append(path, rows, fits.Header({"EXTNAME": "BEAMS"}))
+    np.testing.assert_allclose(read(path, keep_beams=True).beams, [[4], [1]])
+    assert read(path).units == ("MJy/sr",)
+
+
 def test_degenerate_axes_give_their_values(image, sky, grid):
     cards = {"CTYPE3": "FREQ", "CRVAL3": 2.3e11, "CRPIX3": 1, "CTYPE4": "STOKES", "CRVAL4": 2, "CRPIX4": 1}
     maps = read(image("plane.fits", sky(1, 1, 32, 32), **grid(), **cards, BUNIT="JY/BEAM"))

@@ -114,7 +114,7 @@ def test_a_later_format_is_refused(name, kinds, tmp_path, monkeypatch):
         read(tmp_path / name)
 
 
-@pytest.mark.parametrize("name", [*RICH, "a.npy"])
+@pytest.mark.parametrize("name", ["a.fits", "a.h5", "a.npy"])
 def test_large_sets_are_read_and_written_by_block(name, kinds, tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "LAZY_VALUES", 100)
     monkeypatch.setattr("dustgen.io.writer.BLOCK_VALUES", 100)
