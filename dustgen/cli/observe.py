@@ -84,11 +84,10 @@ def observe(
         )
         result.write(output, overwrite)
     typer.echo(_summary(result))
+    count, used = len(result.data), result.data.provenance["seed"]
     if not bands and (dropped := [f"{freq:g}" for freq in chosen.freqs if freq not in result.instrument.freqs]):
         typer.echo(f"Left out {', '.join(dropped)} GHz, where only I is measured; --out-fields I keeps every band.")
-    typer.echo(
-        f"Wrote {output}: {len(result.data)} realisations and their truth, with seed {result.data.provenance['seed']}."
-    )
+    typer.echo(f"Wrote {output}: the data and the truth of {count} sk{'y' if count == 1 else 'ies'}, with seed {used}.")
 
 
 def _setting(text: str) -> tuple[str, float]:
@@ -100,9 +99,15 @@ def _setting(text: str) -> tuple[str, float]:
 
 
 def _summary(result: "Observation") -> str:
+    import numpy as np
+
     data, record = result.data, result.data.provenance["observation"]
     values = ", ".join(f"{name} = {x:.6g}" for name, x in record["parameters"].items() if x is not None)
-    lines = [f"Sky: {', '.join(record['components'])}; {values}"]
+    beta, temperature = (np.nanmedian(result.truth[f"dust.{key}"][0].data) for key in ("beta", "temperature"))
+    lines = [
+        f"Sky: {', '.join(record['components'])}; {values}",
+        f"Dust: median β {beta:.3g} and T {temperature:.3g} K",
+    ]
     lines.append(f"{'GHz':>8} {'beam':>7}  noise of {', '.join(data.fields)} in a pixel, {data.units[0]}")
     for freq, beams, noise in zip(data.freqs or (), data.beams, result.noise, strict=True):  # type: ignore[arg-type]
         lines.append(f"{freq:8g} {beams[0]:6.3g}′ " + "".join(f"{rms:10.3g}" for rms in noise))

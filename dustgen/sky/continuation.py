@@ -1,8 +1,8 @@
 """Each pixel's own spectrum, continued to other frequencies.
 
-A pixel's modified blackbody is fitted to its intensity, and what the bands hold beyond it is interpolated in ln ν.
-Intensity is corrected in its logarithm, so it stays positive and is a modified blackbody outside the bands. Q and U are
-corrected linearly, so nothing is singular where they vanish. Outside the bands they follow the first moments in β and T
+A pixel's modified blackbody is fitted to its intensity, and the logarithm of what is left is interpolated in ln ν. So
+intensity stays positive, and outside the bands it is a modified blackbody with the slope of the nearest two. Q / I and
+U / I are interpolated linearly, so nothing is singular where they vanish, and follow the first moments in β and T
 (Chluba, Hill & Abitbol 2017; Vacher et al. 2023), so that the angle goes on turning.
 """
 
@@ -90,17 +90,19 @@ class DustSpectra:
 
     Attributes
     ----------
-    beta, temperature, positive
-        (realisation, y, x); the last marks intensities that are positive in every band.
+    beta, temperature
+        (realisation, y, x).
+    excess
+        ln(I / modified blackbody), (realisation, band, y, x); 0 where I is not positive. None if all 0.
     ratios
-        The maps over their modified blackbodies, (realisation, band, field, y, x), with E and B as Q and U if `turned`.
+        The maps over both, (realisation, band, field, y, x), with E and B as Q and U if `turned`.
     """
 
     freqs: tuple[float, ...]
     fields: tuple[str, ...]
     beta: Tensor
     temperature: Tensor
-    positive: Tensor
+    excess: Tensor | None
     ratios: Tensor
     turned: bool
 
@@ -126,8 +128,12 @@ class DustSpectra:
         maps = _fit_maps(dust, freqs, fields, positive, beta, temperature) if known is None else known.unbind(1)
         betas, temperatures = (x.to(dust) for x in maps)
         law = _law(dust.new_tensor(freqs), betas, temperatures, freqs)
-        ratios = dust / law[:, :, None]
-        return cls(freqs, fields, betas.expand_as(positive), temperatures.expand_as(positive), positive, ratios, turned)
+        excess = None
+        if len(freqs) > 1 and positive.any():
+            excess = (dust[:, :, fields.index("I")] / law).where(positive[:, None], 1.0).log()
+            law = law * excess.exp()
+        betas, temperatures = betas.expand_as(positive), temperatures.expand_as(positive)
+        return cls(freqs, fields, betas, temperatures, excess, dust / law[:, :, None], turned)
 
     def through(self, bands: Sequence[Band | float], unit: str = "uK_RJ", tilt: Tensor | None = None) -> Tensor:
         """What bands read, (realisation, band, field, y, x). `tilt`, per realisation, is added to β about 353 GHz."""
@@ -136,17 +142,14 @@ class DustSpectra:
         result = ratios.new_empty(len(ratios), len(nodes), *ratios.shape[2:])
         uniform = self.beta.stride(-1) == self.temperature.stride(-1) == 0
         beta, temperature = (x[:, :1, :1] if uniform else x for x in (self.beta, self.temperature))
-        logs = ratios[:, :, self.fields.index("I")].log() if self.positive.any() and len(self.freqs) > 1 else None
         for band, (nu, weight) in enumerate(zip(nodes, weights, strict=True)):
             nu, weight = nu[weight > 0], weight[weight > 0].to(ratios)
             spline, linear = (ratios.new_tensor(matrix) for matrix in _interpolators(self.freqs, tuple(nu.tolist())))
             nu = nu.to(ratios)
             weight = weight if tilt is None else weight * (nu / 353) ** tilt[:, None]
             law = _law(nu, beta, temperature, self.freqs) * weight[..., None, None]
+            law = law if self.excess is None else law * _mix(spline, self.excess).exp()
             result[:, band] = (_mix(linear.T, law)[:, :, None] * ratios).sum(1)
-            if logs is not None:
-                intensity = result[:, band, self.fields.index("I")]
-                intensity.copy_((_mix(spline, logs).exp() * law).sum(1).where(self.positive, intensity))
         return _turn(result, self.fields, qu_to_eb) if self.turned else result
 
 
@@ -200,20 +203,26 @@ def _mean_spectrum(dust: Tensor, freqs: Sequence[float], fields: Sequence[str], 
 def _interpolators(freqs: tuple[float, ...], nu: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Two matrices from values at `freqs` to values at `nu`, both exact at `freqs` and with a continuous slope.
 
-    The first is a spline that is constant outside the bands. The second adds the trend of the first moments.
+    The first is a spline that goes straight on outside the bands; the second follows the first moments there.
     """
     count, order = len(freqs), np.argsort(freqs)
     if count == 1:
         return np.ones((len(nu), 1)), np.ones((len(nu), 1))
     from scipy.interpolate import CubicSpline
 
-    knots = np.log(freqs)[order]
-    spline = CubicSpline(knots, np.eye(count)[order], bc_type="clamped")(np.log(nu).clip(knots[0], knots[-1]))
+    knots, values, x = np.log(freqs)[order], np.eye(count)[order], np.log(nu)
+    inner = x.clip(knots[0], knots[-1])
+    level = CubicSpline(knots, values, bc_type="clamped")(inner)
+    # The slope between two bands that are very close is mostly their noise, so it is damped.
+    steps = np.diff(knots)[[0, -1], None]
+    first, last = np.diff(values, axis=0)[[0, -1]] * steps / (steps**2 + 0.1**2)
+    straight = CubicSpline(knots, values, bc_type=((1, first), (1, last)))(inner)
+    straight += np.outer((x - inner).clip(max=0), first) + np.outer((x - inner).clip(min=0), last)
     model = SkyModel(["dust"], [*freqs, *nu])
     moments = (model.jacobian({"dust": 1.0})[:, 1:] / model.mixing()).numpy() * MOMENT_SPREAD
     inside, outside = np.split(moments - moments[:count].mean(0), [count])
     trend = np.linalg.solve(inside.T @ inside + BAND_ERROR**2 * np.eye(2), inside.T)
-    return spline, spline + (outside - spline @ inside) @ trend
+    return straight, level + (outside - level @ inside) @ trend
 
 
 def _turn(maps: Tensor, fields: Sequence[str], transform: Any) -> Tensor:

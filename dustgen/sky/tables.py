@@ -3,12 +3,15 @@
 import csv
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dustgen.errors import DustgenError
+
+NUMBER = re.compile(r"[-+]?[\d.][\d.eE+-]*")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -24,15 +27,17 @@ def read_columns(path: Path) -> tuple[np.ndarray, np.ndarray]:
     if match := re.fullmatch(r"(.*\.fits(?:\.gz)?)(?:\[(.+)\])?", str(path), re.IGNORECASE):
         return _fits_columns(match[1], match[2] or "1")
     rows: list[list[float]] = []
-    for number, line in enumerate(_read_text(path).splitlines(), 1):
-        if not (cells := _cells(line.partition("#")[0])):
-            continue
+    lines = enumerate(_read_text(path).splitlines(), 1)
+    filled = [(number, line, cells) for number, line in lines if (cells := _cells(line.partition("#")[0]))]
+    # Titles and then column names may come first, but no line that looks like a damaged row is passed over.
+    start = next((i for i, (_, _, cells) in enumerate(filled) if NUMBER.fullmatch(cells[0])), len(filled))
+    if start and any(map(NUMBER.fullmatch, filled[start - 1][2][1:2])):
+        start -= 1
+    for number, line, cells in filled[start:]:
         try:
             rows.append([float(cells[0]), float(cells[1])])
         except (ValueError, IndexError):
-            # Titles and column names may come first, but nothing that starts as a row of numbers is passed over.
-            if rows or re.fullmatch(r"[-+]?[\d.][\d.,eE+-]*", cells[0]):
-                raise DustgenError(f"{path}, line {number}: expected two numbers, not {line.strip()!r}") from None
+            raise DustgenError(f"{path}, line {number}: expected two numbers, not {line.strip()!r}") from None
     if len(rows) < 2:
         raise DustgenError(f"{path} has {len(rows)} rows of numbers: expected two columns and at least two rows")
     first, second = np.transpose(rows)
@@ -41,7 +46,7 @@ def read_columns(path: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def _cells(line: str) -> list[str]:
     """A line's cells, without empty ones before the first. Between semicolons or tabs, a comma is a decimal mark."""
-    line = line.strip().replace("−", "-")
+    line = unicodedata.normalize("NFKC", line).strip().replace("−", "-")
     delimiter = next((mark for mark in ";\t," if mark in line), " ")
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     cells = [cell.strip().replace(",", ".") for cell in cells if cell.strip() or delimiter != "\t"]

@@ -79,6 +79,7 @@ def test_plancks_own_file_gives_commanders_co_factors(tmp_path, outside):
         ("[[band]]\nfreq = 100\nknee = 50\nslope = 2", "", "slope is 2"),
         ("[[band]]\nfreq = 100\nbandpass = 'absent'", "", "cannot read"),
         ("[[band]]\nfreq = 100\nbandpass = 'band.txt'", "90 1\n100 n/a\n110 1", "line 2"),
+        ("[[band]]\nfreq = 100\nbandpass = 'band.txt'", "nu tau\nn/a 1\n100 1\n110 1", "line 2"),
         ("[[band]]\nfreq = 100\nbandpass = 'band.txt'", "90,5 0,5\n100,5 1,0\n", "line 1"),
     ],
 )

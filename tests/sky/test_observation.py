@@ -104,7 +104,7 @@ def test_dust_is_scaled_to_the_stated_power_and_keeps_its_scatter():
         observe(dust, [353], dust_amplitude=4.7, pixel_size=1)
 
 
-def test_a_realisation_depends_only_on_the_seed_and_its_index(cloud, monkeypatch):
+def test_a_realisation_depends_only_on_the_seed_and_its_index(cloud, monkeypatch, tmp_path):
     whole = observe(cloud, "so_sat", seed=3)
     close = {"rtol": 1e-4, "atol": 1e-3}
     np.testing.assert_allclose(observe(cloud[2], "so_sat", seed=3, start=2).data.data, whole.data[2].data, **close)
@@ -113,7 +113,10 @@ def test_a_realisation_depends_only_on_the_seed_and_its_index(cloud, monkeypatch
     lazy = observe(cloud, "so_sat", seed=3)
     assert isinstance(lazy.data, dustgen.maps.LazyMaps)
     np.testing.assert_allclose(lazy.data[1].data, whole.data[1].data, **close)
-    np.testing.assert_allclose(lazy.truth["cmb"].data, whole.truth["cmb"].data, **close)
+    lazy.write(tmp_path / "data.h5")
+    stored = read_observation(tmp_path / "data.h5")
+    np.testing.assert_allclose(stored.data.data, whole.data.data, **close)
+    np.testing.assert_allclose(stored.truth["cmb"].data, whole.truth["cmb"].data, **close)
 
 
 def test_the_core_takes_parameters_for_each_realisation(cloud):
