@@ -64,7 +64,7 @@ class Shells:
         return torch.fft.irfft2(torch.complex(*total), self.shape)
 
     def ring_edges(self, least: int, ratio: float) -> Tensor:
-        """Edges of rings that cover all modes but the mean. Each holds `least` modes and spans `ratio` in k, or more."""
+        """Edges of rings over all modes but the mean. Each holds `least` modes and spans `ratio` in k, or more."""
         k, counted = self.k.tolist(), self.modes.cumsum(0).tolist()
         edges, used = [k[1] / 2], 1.0
         for shell in range(2, len(k) - 1):

@@ -25,7 +25,9 @@ def degeneracy(model: Model) -> str | None:
     bands = f"{len(mixing)} bands cannot constrain"
     if names := _tangled(mixing, columns):
         return f"{bands} {names}: add bands, or fit fewer components"
-    kept = [i for i in _judged(model) if i >= len(model.spectral) or not model.sky.parameters[model.names[i]].prior]
+    # A varying parameter has been judged by its column.
+    settled = [name for name in model.spectral if model.sky.parameters[name].prior or name in model.varying]
+    kept = [i for i, name in enumerate(model.names) if name not in settled]
     seen = (_complement(mixing).T @ slopes).flatten(1) / slopes.flatten(1).norm(dim=1, keepdim=True).clamp(min=1e-300)
     if names := _tangled(seen[kept].T, [model.names[i] for i in kept]):
         return f"{bands} {names}: fix some of them, give the spectral ones priors, or add bands"
@@ -53,24 +55,19 @@ def free_calibration(model: Model, x: Tensor, match: Match, *, gains: bool, shif
     order = model.laws(x)[:, calibrator].abs().argsort(descending=True).tolist()
 
     def errors(trial: Model) -> Tensor:
-        index = [full.names.index(trial.names[i]) for i in _judged(trial)]
+        index = [full.names.index(name) for name in trial.names]
         return torch.linalg.inv_ex(fisher[index][:, index] + torch.eye(len(index), device=x.device))[0].diag().sqrt()
 
-    spectral = (2 * errors(model)[: len(model.spectral) - len(model.varying)]).clamp(min=0.04)
+    spectral = (2 * errors(model)[: len(model.spectral)]).clamp(min=0.04)
     candidates = [("gains", band) for band in order[1:] if gains] + [("shifts", band) for band in order if shifts]
     given = model.names
     for kind, band in candidates:
         trial = replace(model, **{kind: tuple(sorted((*getattr(model, kind), band)))})  # type: ignore[arg-type]
         found = errors(trial)
-        added = found[[j for j, i in enumerate(_judged(trial)) if trial.names[i] not in given]]
+        added = found[[i for i, name in enumerate(trial.names) if name not in given]]
         if (found[: len(spectral)] < spectral).all() and (added < MEASURED).all() and not degeneracy(trial):
             model = trial
     return model
-
-
-def _judged(model: Model) -> list[int]:
-    """The coordinates that the bands must constrain. A varying parameter is judged by its column instead."""
-    return [i for i, name in enumerate(model.names) if name not in model.varying]
 
 
 def _information(model: Model, x: Tensor, match: Match) -> Tensor:

@@ -25,9 +25,9 @@ class Draw(NamedTuple):
 
     x: Tensor
     rms: Tensor
-    amplitudes: Tensor
     monopoles: Tensor
     gradients: Tensor
+    amplitudes: Tensor | None
 
 
 class Chains:
@@ -36,39 +36,58 @@ class Chains:
     def __init__(
         self, patch: Patch, model: Model, x: Tensor, rms: Tensor, maps: Tensor, count: int, random: Generator
     ) -> None:
-        self.patch, self.model, self.random = patch, model, random
+        self.patch, self.model, self.random, self.sweeps = patch, model, random, 0
         self.x, self.rms, self.maps = (start.repeat(count, *[1] * start.ndim) for start in (x, rms, maps))
         self.gradients = x.new_zeros(count, len(patch.noise), 2)
         self.stride, self.spectrum_step = x.new_full((count, 1), 0.5), torch.full_like(self.rms, 0.2)
+        self.scatter = patch.scatter(self.maps)
+        # The sky in the holes is dear to draw, and the smaller they are, the less it holds back the rest.
+        self.holes_every = round(1 / min(max(3 * float((~patch.observed).double().mean()), 1 / 8), 1))
         self.measure()
         self.x = self.x + 2 * normal(self.x, random) @ self.metric.T
 
     def measure(self) -> None:
         """Shape the Hamiltonian steps by the Fisher matrix where the first chain stands."""
         here = expand(self.model, self.x[0])
-        match = Match(self.patch.rings, here.mixing, self.rms[0], self.patch.scatter(self.maps[0]))
+        match = Match(self.patch.rings, here.mixing, self.rms[0], self.scatter[0])
         fisher = match.fisher(here.slopes) + (here.penalty_curvature / 2).clamp(min=0.5).diag()
         scale = fisher.diag().rsqrt()
         values, vectors = torch.linalg.eigh(fisher * scale * scale[:, None])
         self.metric = scale[:, None] * vectors * values.clamp(min=1e-14).rsqrt()
 
-    def sweep(self, tuning: int | None = None) -> Draw:
-        """Draw everything once. While warming up, `tuning` counts the sweeps."""
-        patch = self.patch
-        scatter = patch.scatter(self.maps)
-        match = self._move_parameters(scatter, tuning)
-        response, precision = self._move_spectra(match, tuning)
+    def sweep(self, tuning: int | None = None, *, keep_maps: bool = False) -> Draw:
+        """Draw everything once, but amplitudes that nothing needs. While warming up, `tuning` counts the sweeps."""
+        patch, model = self.patch, self.model
+        response, precision = self._move_spectra(self._move_parameters(tuning), tuning)
         precision[..., 0, :, :] = 0
-        self._draw_gradients(precision)
-        self.maps = patch.redraw_holes(self.maps, response, precision, self.random)
-        return self._draw_amplitudes(response, precision)
+        if patch.fields == ("I",) and model.offsets:
+            self.gradients = torch.stack([self._draw_gradient(precision, axis) for axis in (0, 1)], -1)
+        if self.sweeps % self.holes_every == 0:
+            self.maps = patch.redraw_holes(self.maps, response, precision, self.random)
+        self.sweeps += 1
 
-    def _move_parameters(self, scatter: Tensor, tuning: int | None) -> Match:
+        laws, means = model.laws(self.x), self.maps.mean((-2, -1))
+        means = means + normal(means, self.random) / patch.domain.valid.numel() ** 0.5
+        levels = means[..., model.anchors] @ unmixing(laws[:, model.anchors]).mT
+        monopoles = means - levels @ laws.mT
+        monopoles[..., model.anchors] = 0
+        if not (keep_maps or patch.excess.any()):
+            return Draw(self.x, self.rms, monopoles, self.gradients, None)
+        amplitudes = self._draw_amplitudes(response, precision)
+        if patch.excess.any():
+            signal = patch.smoothed(torch.einsum("cbi,cfiyx->cfbyx", laws, amplitudes)) + means[..., None, None]
+            gradients = torch.einsum("cba,ayx->cbyx", self.gradients, patch.ramps)[:, None]
+            self.maps = patch.redraw_noise(signal, gradients, self.random)
+            self.scatter = patch.scatter(self.maps)
+        kept = amplitudes + levels[..., None, None] if keep_maps else None
+        return Draw(self.x, self.rms, monopoles, self.gradients, kept)
+
+    def _move_parameters(self, tuning: int | None) -> Match:
         """One Hamiltonian step for the spectral parameters, gains, shifts and couplings together."""
 
         def evaluate(x: Tensor) -> tuple[Match, Tensor, Tensor]:
             here = expand(self.model, x)
-            match = Match(self.patch.rings, here.mixing, self.rms, scatter)
+            match = Match(self.patch.rings, here.mixing, self.rms, self.scatter)
             slope = (here.slopes * match.gradient()[:, None]).sum((-2, -1)) + here.penalty_slope
             return match, (match.cost.sum((1, 2)) + here.penalty) / 2, -slope @ self.metric / 2
 
@@ -101,7 +120,7 @@ class Chains:
             weighted = (precision * response[..., None, :, i]).sum(-1)
             expected = (weighted * response[..., i]).sum(-1)
             found = ((match.scatter * weighted[..., None, :]).sum(-1) * weighted).sum(-1)
-            slope, floor = (2, 0 * self.rms[..., i]) if name == "cmb" else (-1, FLOOR / self.rms[..., i] ** 2)
+            slope, floor = (2, 0 * self.rms[..., i]) if name == "cmb" else (-2, FLOOR / self.rms[..., i] ** 2)
 
             def log_density(move: Tensor, terms: tuple = (expected, found, slope, floor)) -> Tensor:
                 expected, found, slope, floor = terms
@@ -121,23 +140,28 @@ class Chains:
             self.rms[..., i] *= move[..., 0].exp()
         return response, precision
 
-    def _draw_gradients(self, precision: Tensor) -> None:
-        """The dipoles, which on a patch are gradients along x and y. Only intensity has them."""
-        free, patch, shells = list(self.model.offsets), self.patch, self.patch.rings.shells
-        if patch.fields != ("I",) or not free:
-            return
-        ramps = patch.ramps[:, None]
-        precision = precision[:, 0, :, free]
-        matrix = torch.einsum("as,csij->caij", shells.scatter(ramps)[..., 0, 0], precision[..., free])
-        weighted = shells.apply(shells.spread(precision), self.maps[:, 0])
-        vector = torch.einsum("ciyx,ayx->cai", weighted, patch.ramps)[..., None]
-        factor = torch.linalg.cholesky(matrix)
-        move = torch.cholesky_solve(vector + factor @ normal(vector, self.random), factor)[..., 0].mT
-        self.gradients = self.gradients.index_add(1, torch.tensor(free, device=move.device), move)
-        self.maps[:, 0, free] -= torch.einsum("cia,ayx->ciyx", move, patch.ramps)
+    def _draw_gradient(self, precision: Tensor, axis: int) -> Tensor:
+        """The dipoles along x (axis 0) or y, which on a patch are gradients. They touch one line of Fourier modes."""
+        free, shells, ramp = list(self.model.offsets), self.patch.rings.shells, self.patch.ramps[axis]
+        count = ramp.shape[1 - axis]
+        index = (shells.index[0], shells.index[:, 0])[axis][: count // 2 + 1]
+        copies = (2 - (2 * torch.arange(len(index), device=index.device) % count == 0).to(ramp)) / ramp.numel()
 
-    def _draw_amplitudes(self, response: Tensor, precision: Tensor) -> Draw:
-        """The amplitudes mode by mode, the monopoles from the means of the bands, and then the excess of the noise."""
+        def line(maps: Tensor) -> Tensor:
+            return torch.fft.rfft(maps.sum(axis - 2)) * copies.sqrt()
+
+        template, before, rows = line(ramp), line(self.maps[:, 0]).mT, precision[:, 0, index][..., free, :]
+        matrix = (template.abs().square()[:, None, None] * rows[..., free]).sum(1)
+        vector = (rows @ (template.conj()[:, None] * before).real[..., None]).sum(1)
+        factor, move = torch.linalg.cholesky(matrix), torch.zeros_like(self.gradients[..., 0])
+        move[:, free] = torch.cholesky_solve(vector + factor @ normal(vector, self.random), factor)[..., 0]
+        self.maps[:, 0] -= move[..., None, None] * ramp
+        for sign, x in ((-1, before), (1, before - template[:, None] * move[:, None])):
+            self.scatter[:, 0].index_add_(1, index, (x[..., None] * x[..., None, :].conj()).real, alpha=sign)
+        return self.gradients[..., axis] + move
+
+    def _draw_amplitudes(self, response: Tensor, precision: Tensor) -> Tensor:
+        """The Wiener filter plus a fluctuation, mode by mode, but for the mean."""
         patch, model, shells = self.patch, self.model, self.patch.rings.shells
         identity = torch.eye(response.shape[-1], dtype=response.dtype, device=response.device)
         factor = torch.linalg.cholesky(response.mT @ response + identity)
@@ -147,15 +171,4 @@ class Chains:
         shape = patch.rings.gain[:, patch.beams.argmin(), None] * self.rms[..., patch.rings.ring, :]
         draw = model.coupling(self.x)[:, None, None] @ (shape[..., None] * draw)
         white = normal(self.maps[..., :1, :, :].expand(-1, -1, len(identity), -1, -1), self.random)
-        amplitudes = patch.apply(shells.spread(draw), torch.cat([self.maps, white], -3))
-
-        laws, means = model.laws(self.x), self.maps.mean((-2, -1))
-        means = means + normal(means, self.random) / shells.modes.sum().sqrt()
-        levels = means[..., model.anchors] @ unmixing(laws[:, model.anchors]).mT
-        monopoles = means - levels @ laws.mT
-        monopoles[..., model.anchors] = 0
-        if patch.excess.any():
-            signal = patch.smoothed(torch.einsum("cbi,cfiyx->cfbyx", laws, amplitudes)) + means[..., None, None]
-            gradients = torch.einsum("cba,ayx->cbyx", self.gradients, patch.ramps)[:, None]
-            self.maps = patch.redraw_noise(self.maps, signal, gradients, self.random)
-        return Draw(self.x, self.rms, amplitudes + levels[..., None, None], monopoles, self.gradients)
+        return patch.apply(shells.spread(draw), torch.cat([self.maps, white], -3))

@@ -1,37 +1,30 @@
 """`separate(method="gibbs")`: from options to a model, its best fit, the chains and the result."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import combinations
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Generator, Tensor
+from torch import Tensor
 
 from dustgen.errors import DustgenError
-from dustgen.maps.units import frequency, listed
+from dustgen.maps.units import listed
 from dustgen.runtime import Progress, generator
 from dustgen.separation.blind.grid import cropped
-from dustgen.separation.blind.matching import best_match
 from dustgen.separation.channels import Channels
 from dustgen.separation.diagnostics import RHAT_LIMIT, convergence
-from dustgen.separation.gibbs.anchors import degeneracy, free_calibration, free_offsets
 from dustgen.separation.gibbs.chains import Chains
-from dustgen.separation.gibbs.model import Model
 from dustgen.separation.gibbs.patch import Patch
+from dustgen.separation.gibbs.setup import Bands, Freedom, band_indices, best_fit
 from dustgen.separation.gibbs.summary import Summary
 from dustgen.separation.parametric.method import SPECTRAL_UNITS
-from dustgen.separation.parametric.problem import Problem
 from dustgen.separation.parametric.settings import Settings, dotted
 from dustgen.separation.progress import part_of
 from dustgen.separation.result import BAD_INPUT, GOOD, NOT_CONVERGED, Separation, make_result
-from dustgen.sky.bands import conversion
 from dustgen.sky.components import Component
-from dustgen.sky.model import SkyModel
 
-Bands = Sequence[float] | str | None
+MAP_SWEEPS = 60
+"""The maps are averaged over at least this many sweeps of each chain, if there are so many."""
 
 
 def gibbs(
@@ -61,13 +54,13 @@ def gibbs(
     components, nu0, free, fixed, bounds, priors
         As for `parametric`, but only spectral parameters can be fixed or given bounds and priors.
     varying
-        The spectral parameters that vary across the patch. By default they are the dust's, if the bands allow.
+        The spectral parameters that vary across the patch. By default they are the dust's, if the data show it.
     gains, shifts, offsets
         The frequencies at which each is free. By default, as many as the data constrain.
     ell_edges
         The multipoles that bound the bins of the CMB's spectrum.
     chains, draws, thin
-        Each chain keeps `draws` of its sweeps, one in every `thin`. By default that is the least of 1, 2 and 4 which
+        Each chain keeps `draws` of its sweeps, one in every `thin`. By default that is the least of 1, 2, 4 and 8 which
         gives convergence.
     """
     data.flat("gibbs")
@@ -75,85 +68,19 @@ def gibbs(
         raise DustgenError(f"got {chains} chains, {draws} draws and thin={thin}: give at least 1, 20 and 1")
     named = (listed(free), dotted(fixed, "fixed"), [], dotted(bounds, "bounds"), dotted(priors, "priors"))
     groups = Settings(components, dotted(nu0, "nu0"), *named, False, None).problems(data)
-    asked = Freedom(varying, *(_bands(data, x) for x in (gains, shifts, offsets)))
+    asked = Freedom(varying, *(band_indices(data, x) for x in (gains, shifts, offsets)))
     max((problem.model for _, problem in groups), key=lambda sky: len(sky.parameters)).check_names(
         listed(varying or ())
     )
     patches = [Patch.of(data, fields, ell_edges) for fields, _ in groups]
-    models = [asked.model(data, *group, patch) for group, patch in zip(groups, patches, strict=True)]
+    models = [asked.models(data, *group, patch) for group, patch in zip(groups, patches, strict=True)]
     random, summaries = generator(seed, device=data.values.device), []
-    for index, ((fields, _), patch, model) in enumerate(zip(groups, patches, models, strict=True)):
-        sampler = Chains(patch, *_best_fit(patch, model, asked, random), chains, random)
+    for index, ((fields, _), patch, choices) in enumerate(zip(groups, patches, models, strict=True)):
+        sampler = Chains(patch, *best_fit(patch, choices, asked, random), chains, random)
         summary = Summary(patch, sampler.model, patch.noise[:, None] / data.scale[:, fields])
         _run(sampler, summary, draws, thin, part_of(progress, index, len(groups)))
         summaries.append((fields, summary))
     return _result(data, summaries, draws)
-
-
-@dataclass(frozen=True)
-class Freedom:
-    """What the user has freed. None leaves the choice to the defaults."""
-
-    varying: Sequence[str] | str | None
-    gains: tuple[int, ...] | None
-    shifts: tuple[int, ...] | None
-    offsets: tuple[int, ...] | None
-
-    def model(self, data: Channels, fields: list[int], problem: Problem, patch: Patch) -> Model:
-        """The model of a group of fields, if the bands can constrain it."""
-        parameters, amplitudes = problem.model.parameters, problem.model.amplitudes
-        held = [c.name for c in problem.model.components if parameters[c.name] != c.amplitude]
-        if held := [*held, *problem.fixed]:
-            raise DustgenError(f"gibbs cannot hold {held[0]} so: only spectral parameters can be held, at one number")
-        unit = str(data.maps.units[fields[0]])
-        unit = "MJy/sr" if "Jy" in unit else unit
-        sky = SkyModel(problem.model.components, data.bands, unit, device=patch.noise.device)
-        sky.parameters = parameters
-        per_noise = patch.noise.new_tensor(conversion(data.bands, unit, "uK_RJ")) / patch.noise
-        model = Model(sky, per_noise, (), self.gains or (), self.shifts or ())
-        if endless := [k for k in model.spectral if not np.isfinite(parameters[k].upper - parameters[k].lower)]:
-            raise DustgenError(f"gibbs needs finite bounds on {endless[0]}")
-        dust = tuple(name for name in model.spectral if name.startswith("dust."))
-        choices = [dust, dust[:1], ()]
-        if self.varying is not None:
-            choices = [tuple(name for name in dict.fromkeys(listed(self.varying)) if name in parameters)]
-            if stray := [name for name in choices[0] if name not in model.spectral]:
-                raise DustgenError(f"{stray[0]} cannot vary: it must be a free spectral parameter")
-        for choice in choices:
-            trial = replace(model, varying=choice).normalised()
-            trial = replace(trial, offsets=free_offsets(trial) if self.offsets is None else self.offsets)
-            if not (fault := degeneracy(trial)):
-                return trial
-        raise DustgenError(f"with {', '.join(amplitudes)} in {' and '.join(patch.fields)}, {fault}")
-
-
-def _bands(data: Channels, freqs: Bands) -> tuple[int, ...] | None:
-    if freqs is None:
-        return None
-    have, found = np.array([band.freq for band in data.bands]), set()
-    for freq in map(frequency, listed(freqs)):
-        distance = np.abs(have / freq - 1)
-        if distance.min() > 0.06:
-            raise DustgenError(f"no band is at {freq:g} GHz: choose from {', '.join(f'{x:g}' for x in have)}")
-        found |= set(np.flatnonzero(distance == distance.min()).tolist())
-    return tuple(sorted(found))
-
-
-def _best_fit(patch: Patch, model: Model, asked: Freedom, random: Generator) -> tuple[Model, Tensor, Tensor, Tensor]:
-    """The model with its couplings and its default gains and shifts; its best fit; and maps completed from that."""
-    maps, x = patch.values, model.start()
-    x, match, _ = best_match(patch.rings, patch.scatter(maps), model, x, 10)
-    brightest = match.rms.log().mean((0, 1)).argsort(descending=True).tolist()
-    foregrounds = [i for i in brightest if i < len(model.sky.amplitudes) and model.columns[i] != "cmb"]
-    trial = replace(model, couplings=tuple((faint, bright) for bright, faint in combinations(foregrounds, 2)))
-    for stage in range(4):
-        model, x = trial, trial.start(model, x)
-        match.precision[..., 0, :, :] = 0
-        maps = patch.redraw_holes(maps[None], match.response[None], match.precision[None], random)[0]
-        x, match, _ = best_match(patch.rings, patch.scatter(maps), model, x, 30)
-        if stage == 1:
-            trial = free_calibration(model, x, match, gains=asked.gains is None, shifts=asked.shifts is None)
-    return model, x, match.rms, maps
 
 
 def _run(sampler: Chains, summary: Summary, draws: int, thin: int | None, progress: Progress | None) -> None:
@@ -165,9 +92,9 @@ def _run(sampler: Chains, summary: Summary, draws: int, thin: int | None, progre
         sampler.sweep(sweep)
         if progress:
             progress(sweep, warm + draws * (thin or 1))
-    for every in [thin] if thin else [1, 2, 4]:
+    for every in [thin] if thin else [1, 2, 4, 8]:
         while len(summary.traces) < draws * every:
-            summary.add(sampler.sweep())
+            summary.add(sampler.sweep(keep_maps=len(summary.traces) % max(1, draws * every // MAP_SWEEPS) == 0))
             if progress:
                 progress(warm + len(summary.traces), warm + draws * every)
         if _diagnosed(summary.samples())["largest R-hat"] < RHAT_LIMIT:

@@ -69,7 +69,7 @@ class Model:
         return [f"{kind}.{freqs[b]}" + f"#{b}" * (freqs.count(freqs[b]) > 1) for b in bands]
 
     def start(self, other: "Model | None" = None, x: Tensor | None = None) -> Tensor:
-        """The usual values, or those that the coordinates of another model with the same couplings have."""
+        """The usual values, or those in the coordinates of another model, whose couplings must come first here."""
         ranges = [self.sky.parameters[name] for name in self.spectral]
         places = self.per_noise.new_tensor([(p.value - p.lower) / (p.upper - p.lower) for p in ranges])
         rest = places.new_zeros(len(self.gains) + len(self.shifts) + len(self.couplings))

@@ -26,8 +26,8 @@ from dustgen.separation.channels import Channels
 from dustgen.separation.metropolis import normal
 
 LEAST_MODES = 8
-TOLERANCE = 1e-4
-"""Conjugate gradients stop when ten steps change χ² by less than this for each unknown."""
+TOLERANCE = 3e-4
+"""Conjugate gradients stop when five steps change χ² by less than this for each unknown."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Patch:
     noise
         Each band's lowest rms, in µK_RJ.
     excess
-        The variance of the noise beyond that.
+        The share of the noise's variance that is beyond that: 1 where nothing was observed.
     beams
         Each band's FWHM beyond the finest, in pixels. Amplitudes are those seen through the finest beam.
     edges, band_power
@@ -84,7 +84,7 @@ class Patch:
             values.where(observed, filled) / unit,
             observed,
             noise,
-            ((rms / unit) ** 2 - 1).nan_to_num(0),
+            (1 - (unit / rms) ** 2).nan_to_num(1),
             tuple(data.maps.fields[i] for i in group),
             domain,
             beams,
@@ -127,7 +127,7 @@ class Patch:
 
         residual = self.apply(precision, mock - maps) * hole
         direction, previous, gains = torch.zeros_like(maps), maps.new_ones(()), []
-        while len(gains) < 10 or sum(gains[-10:]) > TOLERANCE * int(hole.sum()):
+        while len(gains) < 5 or sum(gains[-5:]) > TOLERANCE * int(hole.sum()):
             smoothed = self.apply(covariance, residual) * hole
             size = dot(residual, smoothed).clamp(min=1e-300)
             direction = smoothed + size / previous * direction
@@ -137,11 +137,9 @@ class Patch:
             gains.append(float((step * size).max()))
         return maps
 
-    def redraw_noise(self, maps: Tensor, signal: Tensor, gradients: Tensor, random: Generator) -> Tensor:
-        """Completed maps drawn where the noise has an excess, between the sky's `signal` and the data."""
-        share = self.excess / (1 + self.excess)
-        drawn = torch.lerp(self.values - gradients, signal, share) + share.sqrt() * normal(maps, random)
-        return drawn.where(self.observed, maps)
+    def redraw_noise(self, signal: Tensor, gradients: Tensor, random: Generator) -> Tensor:
+        """Completed maps drawn given the sky's `signal`. The more excess noise, the further they are from the data."""
+        return torch.lerp(self.values - gradients, signal, self.excess) + self.excess.sqrt() * normal(signal, random)
 
 
 def _placed(maps: Tensor, domain: Domain) -> Tensor:

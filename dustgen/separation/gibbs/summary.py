@@ -24,6 +24,8 @@ class Summary:
         The data's unit per noise, (band, field).
     traces
         The draws of everything but the amplitudes.
+    sums, count
+        Over the draws that have amplitudes. Their spread is summed about an `origin`, to keep its precision.
     """
 
     patch: Patch
@@ -32,22 +34,26 @@ class Summary:
     traces: list[Draw] = field(default_factory=list)
     sums: dict[str, Tensor] = field(default_factory=dict)
     origin: Tensor | None = None
+    count: int = 0
 
     def add(self, draw: Draw) -> None:
+        self.traces.append(draw._replace(amplitudes=None))
+        if draw.amplitudes is None:
+            return
         model, count = self.model, len(self.model.sky.amplitudes)
         emission = torch.einsum("cbi,cfiyx->ifbyx", model.laws(draw.x), draw.amplitudes)
-        amplitudes, spectral = (draw.amplitudes / model.lengths[:, None, None]).movedim(2, 0), model.values(draw.x)[0]
+        amplitudes = (draw.amplitudes / model.lengths[:, None, None]).movedim(2, 0)
         if self.origin is None:
             self.origin = amplitudes[:count].mean(1)
         change = amplitudes[:count] - self.origin[:, None]
         terms = {"emission": emission, "change": change.sum(1), "square": change.square().sum(1)}
+        terms |= {"monopoles": draw.monopoles.sum(0), "gradients": draw.gradients.sum(0)}
+        self.count += len(draw.x)
         for name, moment in zip(model.varying, amplitudes[count:], strict=True):
             own = amplitudes[model.columns.index(name.split(".")[0])]
-            product = moment + spectral[name][:, None, None, None] * own
-            terms[name] = torch.stack([own * own, own * product, product * product]).sum((1, 2))
+            terms[name] = torch.stack([own * own, own * moment, moment * moment]).sum((1, 2))
         for name, term in terms.items():
             self.sums[name] = self.sums.get(name, 0) + term
-        self.traces.append(draw._replace(amplitudes=draw.x[:, :0]))
 
     def maps(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The means and standard deviations of the amplitudes and the spectral parameters.
@@ -59,12 +65,11 @@ class Summary:
         means = dict(zip(names, self.origin + change, strict=True))
         errors = dict(zip(names, (self._mean("square") - change**2).clamp(min=0).sqrt(), strict=True))
         for name, draws in self.model.values(self._trace("x"))[0].items():
-            mean, error = draws.mean(), draws.std()
-            if name in self.model.varying:
-                own, cross, product = self._mean(name)
-                bounds = self.model.sky.parameters[name]
-                mean = (cross / own).clamp(bounds.lower, bounds.upper)
-                error = (product / own - (cross / own) ** 2).clamp(min=0).sqrt()
+            means[name], errors[name] = (x.expand_as(change[0]) for x in (draws.mean(), draws.std()))
+        for name in self.model.varying:
+            (own, cross, moment), p = self._mean(name), self.model.sky.parameters[name]
+            mean = (p.value + cross / own).clamp(p.lower, p.upper)
+            error = (moment / own - (cross / own) ** 2).clamp(min=0).sqrt()
             means[name], errors[name] = (x.expand_as(change[0]) for x in (mean, error))
         return means, errors
 
@@ -74,8 +79,8 @@ class Summary:
         for name, maps in zip(self.model.columns, patch.smoothed(self._mean("emission")), strict=True):
             owner = name.split(".")[0]
             parts[owner] = parts.get(owner, 0) + maps
-        gradients = torch.einsum("ba,ayx->byx", self._trace("gradients").mean((0, 1)), patch.ramps)
-        parts["offsets"] = self._trace("monopoles").mean((0, 1))[..., None, None] + gradients
+        gradients = torch.einsum("ba,ayx->byx", self._mean("gradients"), patch.ramps)
+        parts["offsets"] = self._mean("monopoles")[..., None, None] + gradients
         return {name: maps.transpose(0, 1) * patch.noise[:, None, None, None] for name, maps in parts.items()}
 
     def samples(self) -> dict[str, Tensor]:
@@ -98,7 +103,7 @@ class Summary:
         return int((self.patch.band_power < LARGEST_POWER).sum())
 
     def _mean(self, name: str) -> Tensor:
-        return self.sums[name] / (len(self.traces) * len(self.traces[0].x))
+        return self.sums[name] / self.count
 
     def _trace(self, name: str) -> Tensor:
         return torch.stack([getattr(draw, name) for draw in self.traces], 1)
