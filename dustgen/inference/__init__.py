@@ -1,0 +1,8 @@
+"""Dust realisations as input to simulation-based inference."""
+
+from dustgen.inference.dataset import Realisations
+from dustgen.inference.simulator import Simulator
+from dustgen.inference.summaries import cross_spectra, fitted_spectra, wph_statistics
+from dustgen.inference.symmetry import transform
+
+__all__ = ["Realisations", "Simulator", "cross_spectra", "fitted_spectra", "transform", "wph_statistics"]
