@@ -1,0 +1,112 @@
+"""The filtered fields of a batch of maps and their phase harmonics, each transformed once."""
+
+from functools import lru_cache
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.fft import fft2, ifft2
+
+from dustgen.wph.kernels import harmonic, modulus, resize
+from dustgen.wph.wavelets import Shape, frequencies, low_pass, support, wavelets
+
+
+class Weights(Protocol):
+    """Pixel weights of mean 1 for octave j, sampled on a grid, with axes (batch, 1, 1, y, x)."""
+
+    def __call__(self, j: int, grid: Shape) -> Tensor: ...
+
+
+class Field(NamedTuple):
+    """Harmonic p of the maps under the wavelets of octave j, or under its low-pass filter."""
+
+    j: int
+    p: int
+    low: bool = False
+    conjugate: bool = False
+
+
+@lru_cache(maxsize=64)
+def _filters(
+    shape: Shape, box: Shape, j: int, low: bool, L: int, count: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    filters = low_pass(shape, j, device) if low else wavelets(*frequencies(shape, box, device), j, L, count)
+    filters[:, 0, 0] = 0
+    return filters.to(dtype)
+
+
+class Fields:
+    """Spectra of the fields of maps (batch, channel, y, x), computed on demand.
+
+    `centres` holds the mean that is taken from each modulus. Passing those of other maps freezes them.
+    """
+
+    def __init__(
+        self, x: Tensor, L: int, weights: Weights | None = None, centres: dict[Field, Tensor] | None = None
+    ) -> None:
+        self.shape = (x.shape[-2], x.shape[-1])
+        self.L, self.directions = L, L * (1 + x.is_complex())
+        self.weights = weights
+        self.centres = dict(centres or {})
+        self._maps = [fft2(x, norm="forward")[:, :, None]]
+        self._spectra: dict[tuple[Field, int], Tensor] = {}
+        self._pixels: dict[Field, Tensor] = {}
+        self._phases: dict[tuple[int, int], Tensor] = {}
+
+    def level(self, *fields: Field) -> int:
+        """The coarsest octave whose support holds the product of some fields. Weights spread every field."""
+        return max(1, *(f.j if f.p == 1 and not f.low and self.weights is None else 1 for f in fields))
+
+    def spectrum(self, field: Field, level: int) -> Tensor:
+        """(batch, channel, direction, y, x) on the support of an octave; conjugates come with directions reversed."""
+        if (field, level) not in self._spectra:
+            self._spectra[field, level] = self._transform(field, level)
+        return self._spectra[field, level]
+
+    def spread(self, field: Field) -> Tensor:
+        """The standard deviation of a field, (batch, channel, direction)."""
+        return self.spectrum(field, self.level(field)).flatten(-2)[..., 1:].norm(dim=-1)
+
+    def _transform(self, field: Field, level: int) -> Tensor:
+        if field.conjugate:
+            plain = self.spectrum(field._replace(conjugate=False), level)
+            return plain.flip(-2, -1).roll((self.L, 1, 1), (-3, -2, -1)).conj_physical()
+        if field.p == 1 and self.weights is None:
+            return self._filtered(field, level)
+        if level > 1:
+            return resize(self.spectrum(field, level - 1), support(self.shape, level))
+        values = self._values(field)
+        weights = None if self.weights is None else self.weights(field.j, self.shape)
+        if field.p == 0 or weights is not None:
+            mean = (values if weights is None else values * weights).mean((-2, -1), keepdim=True)
+            values = values - self.centres.setdefault(field, mean)
+        return fft2(values if weights is None else values * weights.sqrt(), norm="forward")
+
+    def _filtered(self, field: Field, level: int) -> Tensor:
+        while len(self._maps) < level:
+            self._maps.append(resize(self._maps[-1], support(self.shape, len(self._maps) + 1)))
+        maps, box = self._maps[level - 1], support(self.shape, level)
+        return maps * _filters(self.shape, box, field.j, field.low, self.L, self.directions, maps.dtype, maps.device)
+
+    def _values(self, field: Field) -> Tensor:
+        linear = field._replace(p=1)
+        if field.p > 1:
+            return harmonic(self._values(linear), self._phase(field.j, 1), self._phase(field.j, field.p - 1), field.p)
+        if field not in self._pixels and field.p == 0:
+            self._pixels[field] = modulus(self._values(linear))
+        elif field not in self._pixels:
+            level = self.level(field)
+            spectrum = self.spectrum(field, level) if self.weights is None else self._filtered(field, level)
+            self._pixels[field] = ifft2(resize(spectrum, self.shape), norm="forward")
+        return self._pixels[field]
+
+    def _phase(self, j: int, power: int) -> Tensor:
+        """(z / |z|)^power for powers 1, 3, 7, ..., outside autograd."""
+        if (j, power) not in self._phases:
+            if power == 1:
+                phase = self._values(Field(j, 1)).detach() * self._values(Field(j, 0)).detach().reciprocal()
+            else:
+                root = self._phase(j, power // 2)
+                phase = (root * root).mul_(self._phase(j, 1))
+            self._phases[j, power] = phase
+        return self._phases[j, power]

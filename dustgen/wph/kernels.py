@@ -1,0 +1,187 @@
+"""The operations that wavelet statistics are made of, each with a hand-written adjoint where autograd's is slow.
+
+Spectra are in FFT order and normalised "forward", so that a sum over modes is a mean over pixels on any grid.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+
+from dustgen.wph.wavelets import Shape
+
+TINY = 1e-18
+"""Moduli are taken to be at least this when dividing by them; inputs are of order 1."""
+CHUNK = 1024
+
+
+def resize(spectrum: Tensor, box: Shape, *, half: bool = False) -> Tensor:
+    """Crop or zero-pad a spectrum to a box of modes; `half` for the half plane of `rfft2`."""
+    size = (box[0], box[1] // 2 + 1) if half else box
+    return spectrum if spectrum.shape[-2:] == size else _Resize.apply(spectrum, size, half)
+
+
+def _resized(spectrum: Tensor, size: Shape, half: bool) -> Tensor:
+    rows, columns = min(size[0], spectrum.shape[-2]), min(size[1], spectrum.shape[-1])
+    make = spectrum.new_empty if (rows, columns) == size else spectrum.new_zeros
+    result = make(*spectrum.shape[:-2], *size)
+    for y in _both_ends(rows):
+        for x in [slice(columns)] if half else _both_ends(columns):
+            result[..., y, x] = spectrum[..., y, x]
+    return result
+
+
+def _both_ends(count: int) -> list[slice]:
+    return [slice((count + 1) // 2), slice(-(count // 2), None)]
+
+
+class _Resize(Function):
+    @staticmethod
+    def forward(ctx: Any, spectrum: Tensor, size: Shape, half: bool) -> Tensor:
+        ctx.back = (tuple(spectrum.shape[-2:]), half)
+        return _resized(spectrum, size, half)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Resize.apply(grad, *ctx.back), None, None
+
+
+def multiplicity(width: int, like: Tensor) -> Tensor:
+    """How many modes of the full plane each column of a half plane stands for."""
+    column = torch.arange(width // 2 + 1, device=like.device)
+    return (1 + ((column > 0) & (2 * column < width))).to(like.dtype)
+
+
+class _HalfSpectrum(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.shape = x.shape[-2:]
+        return torch.fft.rfft2(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.fft.irfft2(grad * (1 / multiplicity(ctx.shape[1], grad)), s=ctx.shape, norm="forward")
+
+
+def half_transform(x: Tensor) -> Tensor:
+    """`rfft2`, not normalised, with an adjoint that stays in the half plane."""
+    return _HalfSpectrum.apply(x)
+
+
+class _Modulus(Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> Tensor:
+        # torch's complex abs is one fused pass on a GPU, but is not vectorised on a CPU.
+        size = z.abs() if z.is_cuda else z.real.square().addcmul_(z.imag, z.imag).sqrt_()
+        ctx.save_for_backward(z, size.clamp_min_(TINY))
+        return size
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        z, size = ctx.saved_tensors
+        return z * (grad / size)
+
+
+def modulus(z: Tensor) -> Tensor:
+    """|z|, with a gradient of zero where z is."""
+    return _Modulus.apply(z)
+
+
+class _SquaredModulus(Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> Tensor:
+        ctx.save_for_backward(z)
+        return z.real.square().addcmul_(z.imag, z.imag)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] * (2 * grad)
+
+
+def squared_modulus(z: Tensor) -> Tensor:
+    """|z|²."""
+    return _SquaredModulus.apply(z)
+
+
+class _Harmonic(Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, phase: Tensor, power: Tensor, p: int) -> Tensor:
+        ctx.save_for_backward(phase, power)
+        ctx.p = p
+        return z * power
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        phase, power = ctx.saved_tensors
+        along = (phase * power).conj_physical_().mul_(grad)
+        along.imag.mul_(ctx.p)
+        return along.mul_(phase), None, None, None
+
+
+def harmonic(z: Tensor, phase: Tensor, power: Tensor, p: int) -> Tensor:
+    """|z| e^(ip arg z), given the constants phase = z / |z| and power = phase^(p - 1)."""
+    return _Harmonic.apply(z, phase, power, p)
+
+
+class _PowerMeans(Function):
+    @staticmethod
+    def forward(ctx: Any, m: Tensor) -> Tensor:
+        ctx.save_for_backward(m)
+        square = m * m
+        return torch.stack([m.mean((-2, -1)), square.mean((-2, -1)), square.square_().mean((-2, -1))], -1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (m,) = ctx.saved_tensors
+        first, second, fourth = (grad / m.shape[-2:].numel())[..., None, None].unbind(-3)
+        return (m * m).mul_(4 * fourth).add_(2 * second).mul_(m).add_(first)
+
+
+def power_means(m: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The means of m, m² and m⁴ over the pixels, on a new last axis."""
+    if weights is None:
+        return _PowerMeans.apply(m)
+    return torch.stack([(weights * m**p).mean((-2, -1)) for p in (1, 2, 4)], -1)
+
+
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    """a @ bᴴ for a few rows and a very long last axis, which cuBLAS only does quickly in chunks."""
+    whole = a.shape[-1] // CHUNK * CHUNK
+    if not a.is_cuda or whole == 0:
+        return a @ b.mH
+    left = _chunks(a, whole)
+    right = left if b is a else _chunks(b, whole)
+    return (left @ right.mH).sum(-3) + a[..., whole:] @ b[..., whole:].mH
+
+
+def _chunks(rows: Tensor, length: int) -> Tensor:
+    return rows[..., :length].unflatten(-1, (-1, CHUNK)).transpose(-2, -3).contiguous()
+
+
+class _Gram(Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        return inner(rows, rows)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return (grad + grad.mT) @ ctx.saved_tensors[0]
+
+
+def gram(rows: Tensor) -> Tensor:
+    """rows @ rowsᵀ, for real rows."""
+    return _Gram.apply(rows)
+
+
+def as_rows(spectra: Tensor) -> Tensor:
+    """Complex planes (..., y, x) as real vectors, whose dot products are the real parts of Σ a b*."""
+    return torch.view_as_real(spectra).flatten(-3)

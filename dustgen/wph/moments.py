@@ -1,0 +1,137 @@
+"""WPH and scaling moments, as sums over Fourier modes of products of shared fields.
+
+A moment is Σ A(k) B*(k) e^(ikτ) over the support of its wavelet. Without a shift τ, all channels and directions
+come from one Gram matrix; with shifts, all come from two thin matrix products.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dustgen.wph.fields import Field, Fields
+from dustgen.wph.kernels import inner, squared_modulus
+from dustgen.wph.labels import CLASSES, SHIFT_ANGLES, Label, list_labels, shift
+from dustgen.wph.wavelets import Shape, frequencies, support
+
+Pairs = tuple[tuple[int, int], ...]
+
+
+class Block(NamedTuple):
+    """The moments of two fields: at equal directions with shifts up to 2**reach, or, for 0, at all directions."""
+
+    first: Field
+    second: Field
+    reach: int
+
+
+class Moments:
+    """The auto moments of each channel, or the cross moments of pairs of channels."""
+
+    def __init__(
+        self,
+        J: int,
+        L: int,
+        dn: int,
+        channels: int,
+        pairs: Pairs | None = None,
+        *,
+        is_complex: bool = False,
+        classes: Sequence[str] = CLASSES,
+    ) -> None:
+        self.labels = list_labels(J, L, dn, cross=pairs is not None, is_complex=is_complex, classes=classes)
+        self.L, self.directions, self.channels, self.pairs = L, L * (1 + is_complex), channels, pairs
+        reach: dict[tuple[object, ...], int] = defaultdict(int)
+        for label in self.labels:
+            reach[label[:7], label.pseudo] = max(reach[label[:7], label.pseudo], label.n)
+        owners = [Block(*_fields(label), reach[label[:7], label.pseudo]) for label in self.labels]
+        self.blocks = list(dict.fromkeys(owners))
+        starts, total = {}, 0
+        for block in self.blocks:
+            starts[block], total = total, total + math.prod(self._sizes(block))
+        places = [self._place(label, block, starts[block]) for label, block in zip(self.labels, owners, strict=True)]
+        self._index = torch.tensor(places).T
+
+    def __call__(self, fields: Fields) -> Tensor:
+        """The coefficients, with axes (batch, channel or pair, label)."""
+        return self._select([self._covariances(fields, block) for block in self.blocks])
+
+    def spreads(self, fields: Fields) -> Tensor:
+        """The product of the standard deviations of the two fields of each coefficient."""
+        products = []
+        for block in self.blocks:
+            a, b = fields.spread(block.first), fields.spread(block.second)
+            if block.reach:
+                a, b = self._paired(a, b)
+                products.append((a * b)[..., None, None].expand(-1, *self._sizes(block)))
+            else:
+                products.append(a.flatten(1)[:, :, None] * b.flatten(1)[:, None])
+        return self._select(products)
+
+    def _select(self, blocks: list[Tensor]) -> Tensor:
+        self._index = self._index.to(blocks[0].device)
+        return torch.cat([block.flatten(1) for block in blocks], 1)[:, self._index]
+
+    def _covariances(self, fields: Fields, block: Block) -> Tensor:
+        level = fields.level(block.first, block.second)
+        a, b = fields.spectrum(block.first, level), fields.spectrum(block.second, level)
+        if not block.reach:
+            return inner(a.flatten(1, 2).flatten(2), b.flatten(1, 2).flatten(2))
+        along_y, along_x = _shift_phases(fields.shape, level, self.L, block.reach, a.dtype, a.device)
+        a, b = self._paired(a, b)
+        if a is b:
+            parts = squared_modulus(a) @ torch.view_as_real(along_x).flatten(-2)
+            return along_y.T @ torch.view_as_complex(parts.unflatten(-1, (-1, 2)))
+        return along_y.T @ ((a * b.conj()) @ along_x)
+
+    def _paired(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        if self.pairs is None:
+            return a, b
+        first, second = zip(*self.pairs, strict=True)
+        return a[:, list(first)], b[:, list(second)]
+
+    def _sizes(self, block: Block) -> tuple[int, ...]:
+        """The axes of a block's result, after the batch."""
+        directions = 1 if block.first.low else self.directions
+        if not block.reach:
+            return self.channels, directions, self.channels, directions
+        count = len(_offsets(self.L, block.reach))
+        return self.channels if self.pairs is None else len(self.pairs), directions, count, count
+
+    def _place(self, label: Label, block: Block, start: int) -> list[int]:
+        """Where a coefficient lies among the results of all blocks, for each channel or pair."""
+        pairs = self.pairs or [(c, c) for c in range(self.channels)]
+        if block.reach:
+            y, x = (_offsets(self.L, block.reach).index(d) for d in shift(label.t2, label.n, label.a, self.L))
+            places = [(pair, label.t1, y, x) for pair in range(len(pairs))]
+        else:
+            places = [(first, label.t1, second, label.t1 if label.pseudo else label.t2) for first, second in pairs]
+        _, n1, n2, n3 = self._sizes(block)
+        return [start + ((i0 * n1 + i1) * n2 + i2) * n3 + i3 for i0, i1, i2, i3 in places]
+
+
+def _fields(label: Label) -> tuple[Field, Field]:
+    low = label.kind == "L"
+    return Field(label.j1, label.p1, low), Field(label.j2, label.p2, low, label.pseudo)
+
+
+@lru_cache
+def _offsets(L: int, reach: int) -> list[int]:
+    """The offsets along one axis that the shifts up to 2**reach use."""
+    shifts = product(range(2 * L), range(reach + 1), range(2 * SHIFT_ANGLES))
+    return sorted({offset for t, n, a in shifts for offset in shift(t, n, a, L)})
+
+
+@lru_cache(maxsize=256)
+def _shift_phases(
+    shape: Shape, level: int, L: int, reach: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, ...]:
+    """e^(ikτ) along y and along x, each with axes (mode, offset)."""
+    offsets = torch.tensor(_offsets(L, reach), device=device)
+    modes = frequencies(shape, support(shape, level), device)
+    return tuple(torch.exp(1j * k.reshape(-1, 1) * offsets).to(dtype) for k in modes)
