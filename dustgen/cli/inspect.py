@@ -1,6 +1,7 @@
 """`dustgen inspect`."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,9 +27,7 @@ def inspect(
     rows = [*_contents(maps)]
     if inputs.paths and len(inputs.paths) == 1 and (extras := read_extras(inputs.paths[0])):
         rows.append(("extras", f"{', '.join(extras)} (FILE[NAME] picks one)"))
-    for name, text in rows:
-        typer.echo(row(name, text))
-    for name, text in _as_example(maps[0], lmin, lmax):
+    for name, text in chain(rows, _as_example(maps[0], lmin, lmax)):
         typer.echo(row(name, text))
 
 
@@ -47,17 +46,15 @@ def _as_example(maps: "Maps", lmin: float | None, lmax: float | None) -> Iterato
     if maps.healpix:
         yield "example", "a whole sphere can be separated; to generate or validate, cut a --patch LON,LAT,SIZE"
         return
-    from dustgen.maps.domain import Domain
     from dustgen.stats.cautions import cautions
-    from dustgen.stats.scales import resolved_scales
+    from dustgen.synthesis import Model, estimate_cost
 
+    yield "cost", str(estimate_cost(maps))
     try:
-        domain = Domain.of(maps)
-        found = " (found from the maps; --periodic or --open overrides)" * (maps.periodic is None)
-        yield "edges", ("periodic" if domain.periodic else "open") + found
-        scales = resolved_scales(maps, lmin, lmax, domain=domain)
-        yield "scales", str(scales)
-        for caution in cautions(maps, domain, scales):
+        # Nothing that is shown depends on the convention of Q and U.
+        model = Model(maps.replace(convention=None), lmin=lmin, lmax=lmax)
+        yield from model.describe()
+        for caution in cautions(maps, model.domain, model.scales):
             yield "caution", str(caution)
     except DustgenError as error:
         if lmin is not None or lmax is not None:

@@ -34,7 +34,7 @@ def describe(maps: Maps) -> str:
 
 def row(name: str, text: str) -> str:
     """One line of a description."""
-    return f"{name:<8}{printable(text)}"
+    return f"{name:<10}{printable(text)}"
 
 
 def _grid(maps: Maps) -> str:

@@ -30,7 +30,10 @@ def inspect(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("cloud.h5", ["32×32", "fields I, Q, U", "353 GHz", "MJy/sr", "edges periodic", "extras truth", "seed 0"]),
+        (
+            "cloud.h5",
+            ["32×32", "fields I, Q, U", "353 GHz", "MJy/sr", "edges periodic", "extras truth", "seed 0", "cost about"],
+        ),
         ("cloud.h5[truth] --fields Q,U", ["fields Q, U"]),
         ("a.npy --fields IQU --freqs 250um --unit Kcmb", ["1199.2 GHz", "unit K_CMB"]),
         ("a.npy --beam 3,4,4 --pixel-size 90arcsec", ["of 1.5′", "beam 4′", "smoothed to the widest"]),
