@@ -1,0 +1,53 @@
+"""What a realisation costs, and how many to make at once."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from dustgen.errors import DustgenError
+from dustgen.runtime import free_memory
+from dustgen.wph.wavelets import Shape
+
+BYTES_PER_VALUE = {"default": 520, "gaussian": 1200, "paper": 9000}
+"""Peak memory for each pixel of each channel."""
+SECONDS_PER_VALUE = {"default": 2.5e-7, "gaussian": 1.5e-7, "paper": 3.5e-6}
+"""One iteration for each pixel of each channel, on two CPU cores. A data-centre GPU is GPU_GAIN times faster."""
+GPU_GAIN = 80
+BATCH_VALUES = {"cpu": 3 * 2**16, "cuda": 3 * 2**23}
+"""A batch fills the cache of a CPU, or all the cores of a GPU. More gains nothing."""
+REPLAY_VALUES = 3 * 2**21
+"""Under this many values a GPU mostly waits for launches, so steps are replayed from a CUDA graph."""
+
+
+class Cost(NamedTuple):
+    """A rough estimate for one realisation."""
+
+    seconds: float
+    memory: int
+    device: torch.device
+
+    def __str__(self) -> str:
+        where = "a data-centre GPU" if self.device.type == "cuda" else "two CPU cores"
+        return f"about {self.seconds:.2g} s on {where} and {self.memory / 1e9:.2g} GB for each realisation"
+
+
+def estimate(model: str, channels: int, shape: Shape, iterations: int, device: torch.device) -> Cost:
+    """The time and memory of one realisation in a batch."""
+    values = channels * math.prod(shape)
+    seconds = (iterations + 2) * values * SECONDS_PER_VALUE[model] / (GPU_GAIN if device.type == "cuda" else 1)
+    return Cost(seconds, values * (BYTES_PER_VALUE[model] + 4 * channels), device)
+
+
+def check_fits(cost: Cost) -> None:
+    """Refuse work that cannot fit in memory."""
+    if cost.memory > (free := free_memory(cost.device)):
+        raise DustgenError(
+            f"one realisation needs about {cost.memory / 1e9:.3g} GB, and the {cost.device.type} has {free / 1e9:.3g} "
+            "GB free: use a smaller map, a smaller --size or fewer bands"
+        )
+
+
+def batch_size(cost: Cost, values: int) -> int:
+    """How many realisations, each of some number of values, to make at once."""
+    return max(1, min(BATCH_VALUES[cost.device.type] // values, int(0.7 * free_memory(cost.device)) // cost.memory))

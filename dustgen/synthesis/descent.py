@@ -1,0 +1,128 @@
+"""L-BFGS for a batch of independent problems, with one evaluation per step and no waiting for the device."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dustgen.errors import DustgenError
+from dustgen.runtime import Progress
+from dustgen.wph.kernels import inner
+
+GROWTH, SHRINKAGE = 2.5, 0.4
+"""A step is at most this many times as long as the last, if that lowered the loss and if it did not."""
+CHECK_EVERY = 5
+WARM_UP = 2
+
+
+class Outcome(NamedTuple):
+    """The best point of each problem, (n, variable), and its loss at the start and there."""
+
+    point: Tensor
+    initial: Tensor
+    final: Tensor
+
+
+def descend(
+    loss: Callable[[Tensor], Tensor],
+    start: Tensor,
+    iterations: int,
+    *,
+    history: int,
+    tolerance: float = 0.0,
+    replay: bool = False,
+    progress: Progress | None = None,
+) -> Outcome:
+    """Minimise `loss`, from points (n, variable) to values (n,). Each problem stops once it is within `tolerance`.
+
+    With `replay`, the step is recorded as a CUDA graph, which saves the launches that dominate small batches.
+    """
+    state = _LBFGS(loss, start, history, tolerance)
+    initial, step = state.value.clone(), state.step
+    for iteration in range(iterations):
+        if replay and iteration == WARM_UP:
+            step = _recorded(state.step)
+        step()
+        if progress:
+            progress(iteration + 1, iterations)
+        if iteration % CHECK_EVERY == CHECK_EVERY - 1 and (state.value <= tolerance).all():
+            break
+    stuck = (state.value >= initial) & (initial > tolerance) & (iterations >= 2 * CHECK_EVERY)
+    if (stuck | ~state.value.isfinite()).any():
+        raise DustgenError(
+            f"the descent failed: its loss went from {initial.max():.3g} to {state.value.max():.3g}. "
+            "Look for extreme pixels or empty channels in the example with `dustgen inspect`, and mask them"
+        )
+    return Outcome(state.point, initial, state.value)
+
+
+def _recorded(step: Callable[[], None]) -> Callable[[], None]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        step()
+    return graph.replay
+
+
+class _LBFGS:
+    """The compact form of Byrd, Nocedal & Schnabel (1994), on a ring of past steps s and changes of gradient y.
+
+    `inverse` is the inverse of the triangular matrix of sᵢ·yⱼ, i no later than j, kept up one column at a time. A pair
+    without positive curvature gets a zero column, and so has no effect. All updates are in place.
+    """
+
+    def __init__(self, loss: Callable[[Tensor], Tensor], start: Tensor, history: int, tolerance: float) -> None:
+        count, size = start.shape
+        self.loss, self.tolerance, self.point = loss, tolerance, start.clone()
+        self.value, self.gradient = self._evaluate(self.point)
+        self.pairs = start.new_zeros(count, 2, history, size)
+        self.inverse, self.changes = start.new_zeros(2, count, history, history)
+        self.curvatures = start.new_zeros(count, history, 1)
+        self.slot = torch.zeros(1, dtype=torch.long, device=start.device)
+        self.scale = self.value / self.gradient.square().sum(1).clamp_min(1e-30)
+        self.reach = torch.full_like(self.value, torch.inf)
+        self.direction = -self.scale[:, None] * self.gradient
+
+    def step(self) -> None:
+        length = self.direction.norm(dim=1).clamp_min(1e-30)
+        allowed = length.minimum(self.reach) * (self.value > self.tolerance)
+        step = self.direction * (allowed / length)[:, None]
+        value, gradient = self._evaluate(self.point + step)
+        better = value < self.value
+        change = torch.where((value < 2 * self.value)[:, None], gradient - self.gradient, 0)
+        taken = better[:, None].to(step.dtype)
+        self.point.addcmul_(step, taken)
+        self.gradient.addcmul_(change, taken)
+        self.value.copy_(torch.where(better, value, self.value))
+        self.reach.copy_(allowed * torch.where(better, GROWTH, SHRINKAGE))
+        self.pairs.index_copy_(2, self.slot, torch.stack([step, change], 1)[:, :, None])
+        products = inner(torch.stack([change, self.gradient], 1), self.pairs.flatten(1, 2)).mT
+        with_steps, with_changes = products.chunk(2, 1)
+        self._remember(with_steps[..., :1], with_changes[..., :1])
+        self._aim(with_steps[..., 1:], with_changes[..., 1:])
+
+    def _evaluate(self, point: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            point = point.detach().requires_grad_()
+            value = self.loss(point)
+            return value.detach(), torch.autograd.grad(value.sum(), point)[0]
+
+    def _remember(self, sy: Tensor, yy: Tensor) -> None:
+        """Take in the newest pair, from the products of its y with every s and every y."""
+        curvature, square = sy.index_select(1, self.slot), yy.index_select(1, self.slot)
+        usable = curvature > 0
+        self.inverse.index_fill_(1, self.slot, 0).index_fill_(2, self.slot, 0)
+        column = (-self.inverse @ sy).index_fill_(1, self.slot, 1)
+        self.inverse.index_copy_(2, self.slot, torch.where(usable, column / curvature, 0))
+        self.changes.index_copy_(2, self.slot, yy).index_copy_(1, self.slot, yy.mT)
+        self.curvatures.index_copy_(1, self.slot, curvature)
+        self.scale.copy_(torch.where(usable[:, 0, 0], (curvature / square)[:, 0, 0], self.scale))
+        self.slot.add_(1).remainder_(self.inverse.shape[1])
+
+    def _aim(self, sg: Tensor, yg: Tensor) -> None:
+        """Set the direction, from the products of the gradient with every s and every y."""
+        scale = self.scale[:, None, None]
+        a = self.inverse @ sg
+        b = self.inverse.mT @ (self.curvatures * a + scale * (self.changes @ a - yg))
+        combination = torch.cat([-b, scale * a], 1).mT @ self.pairs.flatten(1, 2)
+        torch.addcmul(combination[:, 0], self.gradient, scale[:, 0], value=-1, out=self.direction)

@@ -1,0 +1,229 @@
+"""The statistics of the default model, and its loss."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fft import fft2, irfft2, rfft2
+
+from dustgen.maps.domain import Domain
+from dustgen.maps.fourier import wavenumbers
+from dustgen.stats.scales import Scales
+from dustgen.stats.weighted import weighted_field
+from dustgen.synthesis.channels import Channels
+from dustgen.synthesis.level_sets import BINS, Thresholds, bin_values, shape_weights, tally, transport_cost
+from dustgen.synthesis.sampling import Sampling
+from dustgen.synthesis.spectrum import Colour, Filter, Rings, ring_edges
+from dustgen.synthesis.views import Views
+from dustgen.wph.kernels import half_transform, squared_modulus
+from dustgen.wph.scattering import Octave, Scattering
+from dustgen.wph.wavelets import PEAK, Shape
+
+GROUP = 5
+"""Channels are correlated direction by direction in groups of at most this many, so that cost grows linearly."""
+LOG_FLOOR = 0.2
+"""Positive statistics are compared as log(value + LOG_FLOOR × example's), whose slope stays finite at zero."""
+
+
+@dataclass(frozen=True)
+class Emphasis:
+    """The weight of each kind of statistic in the loss. That of a wavelet statistic is divided by `decay` per octave."""
+
+    spectrum: float = 0.3
+    histogram: float = 0.3
+    perimeter: float = 0.1
+    euler: float = 0.1
+    views: float = 0.3
+    norms: float = 0.7
+    sectors: float = 0.25
+    linear: float = 0.25
+    skew: float = 0.25
+    moduli: float = 0.25
+    cross: float = 1.0
+    decay: float = 2.0
+    tilt: float = 0.8
+    white: float = 1.0
+    softness: float = 0.6
+    thresholds: int = 24
+    ring_modes: float = 256
+    rings: int = 12
+
+
+class _Term(NamedTuple):
+    """How some statistics enter the loss: Σ weight × (error / scale)², on a log scale where `positive`."""
+
+    scale: Tensor
+    weight: Tensor
+    positive: Tensor
+
+
+class _Grid(NamedTuple):
+    shape: Shape
+    whitening: Tensor
+    half_whitening: Tensor
+    rings: Rings
+    scattering: Scattering
+
+
+class ScatteringObjective:
+    """Measures channels (n, channel, y, x), and compares the results, which are linear in the pixel weights."""
+
+    history, tolerance = 8, 1e-5
+
+    def __init__(
+        self, channels: Channels, domain: Domain, scales: Scales, shape: Shape, J: int, L: int, emphasis: Emphasis
+    ) -> None:
+        self.domain, self.scales, self.shape, self.emphasis = domain, scales, shape, emphasis
+        raw = channels.forward(channels.example)
+        self.count, self.device = raw.shape[1], raw.device
+        self.views = Views(channels, raw, domain.valid)
+        self.colour = Colour(weighted_field(self.views(raw)[0], domain), scales.high)
+        self.example = irfft2(rfft2(raw) * self.colour.window(domain.shape), s=domain.shape) if scales.cut else raw
+        resolved = [j for j in range(J) if scales.low <= PEAK / 2**j <= 1.2 * scales.high] or [J - 1]
+        self.octaves = range(resolved[0], resolved[-1] + 1)
+        self.grids = {size: self._grid(size, L) for size in {shape, domain.shape}}
+        self.values = bin_values(self.device)
+        self._flat = self._flat_example()
+        sampling = None if domain.whole else Sampling(domain)
+        counts = tally(self.example, sampling and sampling.at(0))[0]
+        self.thresholds = Thresholds(counts[0, :, 0], int(emphasis.thresholds), emphasis.softness)
+        parts = self._parts(self.example, sampling)
+        self.target = _joined(*parts)
+        terms = [term for term in self._terms(*parts[:3])]
+        self.scale, self.weight, self.positive = (
+            torch.cat([t.flatten() for t in ts]) for ts in zip(*terms, strict=True)
+        )
+        self.weight = torch.where(self.scale > 0, self.weight, 0)
+        self.scale = torch.where(self.scale > 0, self.scale, 1)
+        self.histogram_weight = emphasis.histogram * self._map_weights()
+        root = self.colour.root(shape, self.count)
+        k = wavenumbers(shape, half=True, device=self.device).float().clamp_min(2 * math.pi / max(shape))
+        self._root, self._tilt = Filter(root), (k**emphasis.tilt)[..., None].expand(-1, -1, 2).contiguous()
+        self.variables = self.count * self._tilt.numel()
+
+    def start(self, noise: Tensor, target: Tensor) -> Tensor:
+        """Gaussian channels with the example's covariance and the target's means, from unit white noise."""
+        rings, white = self.grids[self.shape].rings, rfft2(noise, norm="ortho")
+        white = white * rings.spread(rings.power(white).clamp_min(1e-12).rsqrt() * (rings.k > 0))
+        means = self._split(target)[1][:, : self.count] @ self.values
+        return irfft2(self._root(white), s=self.shape, norm="ortho") + means[..., None, None]
+
+    def step(self, u: Tensor) -> Tensor:
+        """The change of the channels for variables (n, variable): C(k)^½ k^tilt u evens out the loss's curvature."""
+        modes = torch.view_as_complex(u.view(len(u), self.count, *self._tilt.shape) * self._tilt)
+        return irfft2(self._root(modes), s=self.shape, norm="ortho")
+
+    def measure(self, x: Tensor) -> Tensor:
+        """The statistics (n, statistic) of periodic channels."""
+        return _joined(*self._parts(x, None))
+
+    def resample(self, draws: Tensor) -> Tensor:
+        """The example's statistics under each of some smooth weights (n, y, x)."""
+        return _joined(*self._parts(self.example, Sampling(self.domain, draws)))
+
+    def loss(self, measured: Tensor, target: Tensor) -> Tensor:
+        """The mismatch (n,) of statistics."""
+        (values, counts, moves), (wanted, histogram, _) = self._split(measured), self._split(target)
+        error = (values - wanted) / self.scale
+        level = wanted.abs() / self.scale + LOG_FLOOR
+        error = torch.where(self.positive, (1 + LOG_FLOOR) * torch.log1p(error / level * self.positive), error)
+        transport = transport_cost(counts, moves, histogram, self.values)
+        return (error.square() * self.weight).sum(1) + (transport * self.histogram_weight).sum(1)
+
+    def _split(self, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        size = len(self.histogram_weight) * BINS
+        values, counts, moves = statistics.split([len(self.scale), size, size], 1)
+        return values, counts.unflatten(1, (-1, BINS)), moves.unflatten(1, (-1, BINS))
+
+    def _grid(self, shape: Shape, L: int) -> _Grid:
+        half = self.colour.window(shape) / self.colour.amplitude(shape)
+        half[:, 0, 0] = 0
+        level = self.colour.amplitude(shape) * 0 + 1
+        mirrored = (half * self.colour.amplitude(shape) ** (1 - self.emphasis.white) * level)[: self.count]
+        mirrored = torch.cat([mirrored, mirrored[..., 1 : (shape[1] + 1) // 2].flip(-1)], -1)
+        edges = ring_edges(min(*self.shape, *self.domain.extent), int(self.emphasis.rings))
+        scattering = Scattering(shape, self.octaves, L, _group_sizes(self.count), self.device)
+        pixels = math.prod(shape)
+        whitening = (mirrored / pixels).to(torch.complex64)
+        return _Grid(shape, whitening, half.square() / pixels, Rings(shape, edges, self.device), scattering)
+
+    def _flat_example(self) -> tuple[Tensor, Tensor]:
+        """The example's power in rings, and the example with that power made 1 in every ring."""
+        grid = self.grids[self.domain.shape]
+        spectrum = rfft2(weighted_field(self.views(self.example), self.domain)) * grid.half_whitening.sqrt()
+        power = grid.rings.power(spectrum)
+        flat = spectrum * grid.rings.spread(power.clamp_min(1e-20).rsqrt())
+        return power, irfft2(flat, s=grid.shape, norm="ortho")
+
+    def _ring_power(self, maps: Tensor, grid: _Grid, sampling: Sampling | None) -> Tensor:
+        """Weights would leak power between the rings of a steep spectrum, so they are applied to the flat example."""
+        if sampling is None:
+            return grid.rings.mean(squared_modulus(half_transform(maps)) * grid.half_whitening)
+        power, flat = self._flat
+        if sampling.draws is None:
+            return power
+        draws = sampling.draws / sampling.draws[:, self.domain.valid].mean(1)[:, None, None]
+        return power * grid.rings.power(rfft2(flat * draws.sqrt()[:, None], norm="ortho"))
+
+    def _parts(self, x: Tensor, sampling: Sampling | None) -> tuple[Tensor, Tensor, list[Octave], Tensor, Tensor]:
+        grid, maps = self.grids[x.shape[-2], x.shape[-1]], self.views(x)
+        edges = shape_weights(x) if sampling is None else shape_weights(x) * sampling.at(2)
+        shapes = self.thresholds(*tally(x, edges))
+        octaves = grid.scattering(fft2(x) * grid.whitening, sampling)
+        return self._ring_power(maps, grid, sampling), shapes, octaves, *tally(maps, sampling and sampling.at(0))
+
+    def _map_weights(self) -> Tensor:
+        weights = torch.full((self._flat[0].shape[1],), self.emphasis.views / self.count, device=self.device)
+        weights[: self.count] = 1 / self.count
+        return weights
+
+    def _terms(self, power: Tensor, shapes: Tensor, octaves: list[Octave]) -> Iterator[_Term]:
+        """A term for each tensor that `_joined` joins, in its order."""
+        emphasis, rings = self.emphasis, self.grids[self.shape].rings
+        modes = rings.modes.minimum(self.grids[self.domain.shape].rings.modes).clamp_max(emphasis.ring_modes)
+        modes = modes * ((rings.k > self.scales.low) & (rings.k < self.scales.high))
+        yield _term(power, emphasis.spectrum * self._map_weights()[:, None] * modes / modes.sum().clamp_min(1), True)
+        kinds = power.new_tensor([emphasis.perimeter, emphasis.euler])[:, None] / (self.count * shapes.shape[-1])
+        yield _term(shapes.square().mean(-1, keepdim=True).sqrt().expand_as(shapes), kinds, False)
+        for index, octave in enumerate(octaves):
+            share = emphasis.decay**-index
+            orders = power.new_tensor([1, 2, 4])
+            yield _term(octave.norms, share * emphasis.norms / orders**2 / octave.norms.numel(), True)
+            if octave.sectors is not None:
+                yield _term(octave.sectors, share * emphasis.sectors / 4 / octave.sectors.numel(), True)
+            directions = octave.norms.shape[2]
+            for matrix in octave.grams:
+                yield self._gram_term(matrix[0], index + 1, directions, share)
+            if octave.bridge is not None:
+                yield self._gram_term(octave.bridge[0], index + 1, 1, share / 2)
+
+    def _gram_term(self, matrix: Tensor, sources: int, directions: int, share: float) -> _Term:
+        """Entries as correlation coefficients. Each kind of entry gets its weight, shared among its members."""
+        row = torch.arange(len(matrix), device=self.device)
+        channel, is_modulus = row // (sources * directions), (row // directions % sources > 0).long()
+        kind = is_modulus[:, None] + is_modulus + 3 * (channel[:, None] != channel)
+        own = matrix.new_tensor([self.emphasis.linear, self.emphasis.skew, self.emphasis.moduli])
+        weights = torch.cat([own, own * self.emphasis.cross]) / torch.bincount(kind.flatten(), minlength=6).clamp_min(1)
+        spread, share = matrix.diagonal().sqrt(), share * (int(channel[-1]) + 1) / self.count
+        return _Term(torch.outer(spread, spread), share * weights[kind], row[:, None] == row)
+
+
+def _term(scale: Tensor, weight: Tensor | float, positive: bool) -> _Term:
+    return _Term(scale, weight * torch.ones_like(scale), torch.full_like(scale, positive, dtype=torch.bool))
+
+
+def _joined(power: Tensor, shapes: Tensor, octaves: list[Octave], counts: Tensor, moves: Tensor) -> Tensor:
+    tensors = [power, shapes]
+    for octave in octaves:
+        tensors += [t for t in (octave.norms, octave.sectors, *octave.grams, octave.bridge) if t is not None]
+    return torch.cat([tensor.flatten(1) for tensor in (*tensors, counts, moves)], 1)
+
+
+def _group_sizes(count: int) -> list[int]:
+    if count <= GROUP:
+        return [count]
+    groups = math.ceil((count - 3) / (GROUP - 1))
+    return [3, *((count - 3 + index) // groups for index in range(groups))]

@@ -1,0 +1,141 @@
+"""Power in rings, and the smooth joint covariance C(k) that gives the Gaussian start and the preconditioner."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fft import rfft2
+
+from dustgen.maps.fourier import wavenumbers, wavevectors
+from dustgen.wph.kernels import multiplicity, squared_modulus
+from dustgen.wph.wavelets import Shape
+
+SECTORS = 6
+PRIOR_MODES = 24
+"""A sector's covariance is drawn towards its ring's with the weight of this many modes."""
+ROLL_OFF = 1.3
+"""Power fades to nothing between the highest resolved wavenumber and this many times that."""
+
+
+def ring_edges(side: int, per_octave: int) -> Tensor:
+    """Edges in radians per pixel: up to `per_octave` to the octave, but a mode of a side apart. Ring 0 is k = 0."""
+    edges = [1e-6, 1.5, 2.5]
+    for octave in range(2, side.bit_length()):
+        count = min(per_octave, 3 * 2 ** (octave - 2))
+        edges += [2 ** (octave + step / count) * (1 - 1e-9) for step in range(count)]
+    return torch.tensor([edge for edge in edges if edge < 0.65 * side], dtype=torch.float64) * 2 * math.pi / side
+
+
+class Rings:
+    """Means over rings of the half plane of `rfft2`."""
+
+    def __init__(self, shape: Shape, edges: Tensor, device: torch.device) -> None:
+        k = wavenumbers(shape, half=True, device=device)
+        self.index = torch.bucketize(k, edges.to(device))
+        self.share = multiplicity(shape[1], k).float().expand_as(k)
+        self.size = len(edges) + 1
+        self.modes = self._sum(self.share)
+        self.k = self.mean(k.float())
+
+    def mean(self, values: Tensor) -> Tensor:
+        """(..., y, x) to (..., ring); 0 for a ring with no modes."""
+        return self._sum(values * self.share) / self.modes.clamp_min(1)
+
+    def power(self, spectrum: Tensor) -> Tensor:
+        """The mean squared modulus in each ring."""
+        return self.mean(squared_modulus(spectrum))
+
+    def spread(self, values: Tensor) -> Tensor:
+        """(..., ring) to (..., y, x)."""
+        return values[..., self.index]
+
+    def _sum(self, values: Tensor) -> Tensor:
+        """Row by row, so that a GPU's threads seldom meet in one bin."""
+        rows = values.new_zeros(*values.shape[:-1], self.size)
+        return rows.scatter_add(-1, self.index.expand_as(values), values).sum(-2)
+
+
+class Colour:
+    """The smooth spectra and joint covariance of maps (channel, y, x), which can be laid on a grid of any size.
+
+    Channels are first whitened by an isotropic amplitude, which is interpolated between third octaves. What is left
+    is averaged in those rings and in sectors.
+    """
+
+    def __init__(self, maps: Tensor, highest: float) -> None:
+        shape, self.device, self.highest = (maps.shape[-2], maps.shape[-1]), maps.device, highest
+        self.edges = ring_edges(min(shape), 3)
+        rings, spectrum = Rings(shape, self.edges, self.device), rfft2(maps, norm="ortho")
+        used = (rings.modes > 0) & (rings.k > 0)
+        self.knots = rings.k[used].log().cpu().numpy()
+        self.levels = np.tile(-1.5 * self.knots, (len(maps), 1))
+        for _ in range(2):
+            power = rings.power(spectrum / self.amplitude(shape))[:, used]
+            self.levels = self.levels + 0.5 * power.clamp_min(1e-12).log().cpu().numpy()
+            self.levels = np.maximum(self.levels, self.levels.max(1, keepdims=True) - 14)
+        self.covariance = self._covariance(spectrum / self.amplitude(shape), shape)
+
+    def amplitude(self, shape: Shape) -> Tensor:
+        """The square root of each channel's isotropic power, (channel, y, x) over the half plane."""
+        k = wavenumbers(shape, half=True, device=self.device).float().clamp_min(1e-9).log()
+        knots, levels = (torch.tensor(v, dtype=torch.float32, device=self.device) for v in (self.knots, self.levels))
+        upper = torch.bucketize(k, knots).clamp(1, len(knots) - 1)
+        part = ((k - knots[upper - 1]) / (knots[upper] - knots[upper - 1])).clamp(0, 1)
+        return torch.lerp(levels[:, upper - 1], levels[:, upper], part).exp()
+
+    def window(self, shape: Shape) -> Tensor:
+        """1 on the resolved scales, and falling smoothly to 0 beyond."""
+        beyond = (wavenumbers(shape, half=True, device=self.device) / self.highest - 1) / (ROLL_OFF - 1)
+        return (0.5 + 0.5 * torch.cos(math.pi * beyond.clamp(0, 1))).float()
+
+    def root(self, shape: Shape, count: int) -> Tensor:
+        """A square root of C(k) of the first channels, (channel, channel, y, x), which colours unit white noise."""
+        values, vectors = torch.linalg.eigh(self.covariance[:, :count, :count].cpu())
+        root = (vectors * values.clamp_min(0).sqrt()[:, None]) @ vectors.mT
+        return self.lay_out(root, shape).mul_((self.amplitude(shape) * self.window(shape))[:count, None])
+
+    def lay_out(self, matrices: Tensor, shape: Shape) -> Tensor:
+        """A matrix for each cell, as (row, column, y, x) over the half plane."""
+        return matrices.to(self.device, torch.float32).permute(1, 2, 0)[..., self._cells(shape)]
+
+    def _cells(self, shape: Shape) -> Tensor:
+        ky, kx = wavevectors(shape, half=True, device=self.device)
+        ring = torch.bucketize(torch.hypot(ky, kx), self.edges.to(self.device)).clamp_min(1)
+        return ring * SECTORS + (torch.atan2(ky, kx) * SECTORS / math.pi + 1e-6).round().long() % SECTORS
+
+    def _covariance(self, white: Tensor, shape: Shape) -> Tensor:
+        cells, count = self._cells(shape).flatten(), (len(self.edges) + 1) * SECTORS
+        share = multiplicity(shape[1], self.edges).to(self.device).repeat(shape[0])
+        share[0] = 0
+        modes = white.flatten(1).to(torch.complex128)
+        sums = [share.new_zeros(len(modes), count).index_add_(1, cells, (m * modes.conj()).real * share) for m in modes]
+        totals = torch.stack(sums).permute(2, 0, 1).unflatten(0, (-1, SECTORS))
+        counts = torch.bincount(cells, share, count).view(-1, SECTORS, 1, 1)
+        ring = totals.sum(1, keepdim=True) / counts.sum(1, keepdim=True).clamp_min(1)
+        return ((totals + PRIOR_MODES * ring) / (counts + PRIOR_MODES)).flatten(0, 1)
+
+
+class Filter:
+    """A real matrix for each mode, (row, column, y, x), which acts on the half spectra (n, column, y, x) of maps."""
+
+    def __init__(self, matrices: Tensor) -> None:
+        self.matrices = matrices[..., None].expand(*matrices.shape, 2).contiguous()
+
+    def __call__(self, spectra: Tensor) -> Tensor:
+        return torch.view_as_complex(_Product.apply(torch.view_as_real(spectra), self.matrices))
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, matrices: Tensor) -> Tensor:
+        ctx.matrices = matrices
+        result = matrices[:, 0] * vectors[:, :1]
+        for column in range(1, matrices.shape[1]):
+            result.addcmul_(matrices[:, column], vectors[:, column, None])
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Product.apply(grad, ctx.matrices.transpose(0, 1)), None

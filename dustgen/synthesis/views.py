@@ -1,0 +1,52 @@
+"""Maps derived from the channels, whose spectra and histograms are matched too."""
+
+import torch
+from torch import Tensor
+
+from dustgen.maps.polarisation import qu_to_eb
+from dustgen.synthesis.channels import Channels
+from dustgen.wph.kernels import modulus
+
+
+class Views:
+    """What users look at but the channels hide, standardised on the example (1, channel, y, x).
+
+    In the first and the last band: each stretched field in its own unit, and P/I. Between those bands: the parts of
+    the last band's E and B that are not proportional to the first's.
+    """
+
+    def __init__(self, channels: Channels, example: Tensor, valid: Tensor) -> None:
+        self.channels = channels
+        self.ends = sorted({0, channels.bands - 1})
+        self.stretched = [(b, f) for b in self.ends for f, s in enumerate(channels.stretches[b]) if s.kind != "linear"]
+        self.decorrelates = bool(channels.pair) and channels.bands > 1
+        self.any = bool(self.stretched) or self.decorrelates
+        if self.decorrelates:
+            first, last = (part[..., valid] for part in self._modes(channels.decode(example)[1]))
+            first, last = first - first.mean(-1, keepdim=True), last - last.mean(-1, keepdim=True)
+            self.slope = float((first * last).sum() / first.square().sum().clamp_min(1e-30))
+        if self.any:
+            self.spread, self.mean = (v[..., None, None] for v in torch.std_mean(self._raw(example)[..., valid], -1))
+            self.gain = torch.where(self.spread > 1e-5, 1 / self.spread, 0)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The channels followed by their views."""
+        return torch.cat([x, (self._raw(x) - self.mean) * self.gain], 1) if self.any else x
+
+    def _raw(self, x: Tensor) -> Tensor:
+        maps, stokes = self.channels.decode(x)
+        images, count = maps.flatten(1, 2).unbind(1), maps.shape[2]
+        views = [images[band * count + field] for band, field in self.stretched]
+        if stokes is not None and self.channels.intensity is not None:
+            for band in self.ends:
+                polarised = modulus(torch.complex(*stokes[:, band].unbind(1)))
+                views.append(polarised / images[band * count + self.channels.intensity])
+        if self.decorrelates:
+            first, last = self._modes(stokes)
+            views += [*last.unbind(1), *(last - self.slope * first).unbind(1)]
+        return torch.stack(views, 1)
+
+    def _modes(self, stokes: Tensor | None) -> tuple[Tensor, ...]:
+        """E and B (n, 2, y, x) in the first and in the last band."""
+        assert stokes is not None
+        return torch.stack(qu_to_eb(*stokes[:, :: self.channels.bands - 1].unbind(2)), 2).unbind(1)
