@@ -18,7 +18,6 @@ from dustgen.separation.blind.shells import Shells
 
 FLOOR = 0.01
 """The scale of the weak prior that keeps the power of a source off zero, in units of the noise."""
-STEP = 1e-4
 
 Parametrisation = Callable[[Tensor], tuple[Tensor, Tensor]]
 """From parameters (..., parameter) to the mixing matrix and −2 ln prior."""
@@ -34,15 +33,15 @@ class Expansion(NamedTuple):
     penalty_curvature: Tensor
 
 
-def expand(parametrisation: Parametrisation, x: Tensor) -> Expansion:
+def expand(parametrisation: Parametrisation, x: Tensor, step: float = 1e-4) -> Expansion:
     """By central differences, all in one call: for matrices this small that costs less than a backward pass."""
     count = x.shape[-1]
-    steps = STEP * torch.eye(count, dtype=x.dtype, device=x.device)
+    steps = step * torch.eye(count, dtype=x.dtype, device=x.device)
     mixing, penalty = parametrisation(x[..., None, :] + torch.cat([x.new_zeros(1, count), steps, -steps]))
     here, ahead, behind = mixing.split([1, count, count], -3)
     middle, above, below = penalty.split([1, count, count], -1)
-    slope, curvature = (above - below) / (2 * STEP), (above + below - 2 * middle) / STEP**2
-    return Expansion(here[..., 0, :, :], (ahead - behind) / (2 * STEP), middle[..., 0], slope, curvature)
+    slope, curvature = (above - below) / (2 * step), (above + below - 2 * middle) / step**2
+    return Expansion(here[..., 0, :, :], (ahead - behind) / (2 * step), middle[..., 0], slope, curvature)
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def gibbs(
     models = [asked.models(data, *group, patch) for group, patch in zip(groups, patches, strict=True)]
     random, summaries = generator(seed, device=data.values.device), []
     for index, ((fields, _), patch, choices) in enumerate(zip(groups, patches, models, strict=True)):
-        sampler = Chains(patch, *best_fit(patch, choices, asked, random), chains, random)
+        sampler = Chains(*best_fit(patch, choices, asked, random), chains)
         summary = Summary(patch, sampler.model, patch.noise[:, None] / data.scale[:, fields])
         _run(sampler, summary, draws, thin, part_of(progress, index, len(groups)))
         summaries.append((fields, summary))

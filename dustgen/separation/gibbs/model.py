@@ -105,11 +105,15 @@ class Model:
         laws = torch.stack(torch.broadcast_tensors(*columns), -1).movedim(0, -2)
         return laws * (gains * self.per_noise)[..., None] / self.lengths
 
-    def coupling(self, x: Tensor) -> Tensor:
-        """The matrices that take sources to amplitudes."""
+    def coupling(self, x: Tensor, laws: Tensor) -> Tensor:
+        """The matrices that take sources to amplitudes.
+
+        A foreground's source is scaled by how bright it is to the bands, so that its power does not depend on `x`.
+        """
         matrix = torch.eye(len(self.columns), dtype=x.dtype, device=x.device).repeat(*x.shape[:-1], 1, 1)
         matrix[..., [pair[0] for pair in self.couplings], [pair[1] for pair in self.couplings]] = self._split(x)[3]
-        return matrix
+        cmb = torch.tensor([name == "cmb" for name in self.columns], device=x.device)
+        return matrix / (laws @ matrix).square().sum(-2, keepdim=True).sqrt().clamp(min=1e-300).masked_fill(cmb, 1)
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mixing matrix of the sources, and −2 ln prior. Spectral parameters are uniform, times any Gaussian."""
@@ -120,7 +124,8 @@ class Model:
             if (p := self.sky.parameters[name]).prior:
                 value = p.lower + (p.upper - p.lower) * logits[..., i].sigmoid()
                 penalty = penalty + ((value - p.prior[0]) / p.prior[1]) ** 2
-        return self.laws(x) @ self.coupling(x), penalty
+        laws = self.laws(x)
+        return laws @ self.coupling(x, laws), penalty
 
     def _split(self, x: Tensor) -> tuple[Tensor, ...]:
         return x.split([len(self.spectral), len(self.gains), len(self.shifts), len(self.couplings)], -1)

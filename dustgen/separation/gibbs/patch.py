@@ -1,9 +1,4 @@
-"""The data of one group of fields on a periodic grid, and the drawing of what is missing from it.
-
-The sampler works on completed maps: the sky plus white noise at each band's lowest level, on every pixel of the grid.
-Their likelihood is diagonal in Fourier modes. The data are those maps, plus gradients and the rest of the noise,
-wherever they were observed.
-"""
+"""The data of one group of fields on a periodic grid."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Generator, Tensor
+from torch import Tensor
 
 from dustgen.errors import DustgenError
 from dustgen.maps.beams import SIGMA_PER_FWHM, beam_transfer
@@ -23,11 +18,8 @@ from dustgen.separation.blind.grid import rotated, widths_in_pixels
 from dustgen.separation.blind.matching import Rings
 from dustgen.separation.blind.shells import Shells
 from dustgen.separation.channels import Channels
-from dustgen.separation.metropolis import normal
 
 LEAST_MODES = 8
-TOLERANCE = 3e-4
-"""Conjugate gradients stop when five steps change χ² by less than this for each unknown."""
 
 
 @dataclass(frozen=True)
@@ -107,39 +99,6 @@ class Patch:
         shells = self.rings.shells
         transfer = beam_transfer(shells.k[:, None, None], self.beams[:, None, None, None])
         return shells.apply(shells.spread(transfer), maps[..., None, :, :])[..., 0, :, :]
-
-    def redraw_holes(self, maps: Tensor, response: Tensor, precision: Tensor, random: Generator) -> Tensor:
-        """Completed maps (chain, ...) whose missing pixels are drawn given the others, with the sky integrated out.
-
-        The system is C⁻¹ within the holes, and C there is its preconditioner.
-        """
-        if self.observed.all():
-            return maps
-        spread, hole = self.rings.shells.spread, ~self.observed
-        covariance = response @ response.mT + torch.eye(response.shape[-2], device=maps.device)
-        covariance[..., 0, :, :] = covariance[..., 1, :, :]
-        sources = normal(maps[..., :1, :, :].expand(-1, -1, response.shape[-1], -1, -1), random)
-        mock = self.apply(spread(response), sources) + normal(maps, random)
-        precision, covariance = spread(precision), spread(covariance)
-
-        def dot(a: Tensor, b: Tensor) -> Tensor:
-            return (a * b).sum((1, 2, 3, 4), keepdim=True)
-
-        residual = self.apply(precision, mock - maps) * hole
-        direction, previous, gains = torch.zeros_like(maps), maps.new_ones(()), []
-        while len(gains) < 5 or sum(gains[-5:]) > TOLERANCE * int(hole.sum()):
-            smoothed = self.apply(covariance, residual) * hole
-            size = dot(residual, smoothed).clamp(min=1e-300)
-            direction = smoothed + size / previous * direction
-            force = self.apply(precision, direction) * hole
-            step = size / dot(direction, force).clamp(min=1e-200)
-            maps, residual, previous = maps + step * direction, residual - step * force, size
-            gains.append(float((step * size).max()))
-        return maps
-
-    def redraw_noise(self, signal: Tensor, gradients: Tensor, random: Generator) -> Tensor:
-        """Completed maps drawn given the sky's `signal`. The more excess noise, the further they are from the data."""
-        return torch.lerp(self.values - gradients, signal, self.excess) + self.excess.sqrt() * normal(signal, random)
 
 
 def _placed(maps: Tensor, domain: Domain) -> Tensor:

@@ -12,6 +12,7 @@ from dustgen.maps.units import frequency, listed
 from dustgen.separation.blind.matching import Match, best_match
 from dustgen.separation.channels import Channels
 from dustgen.separation.gibbs.anchors import degeneracy, free_calibration, free_offsets
+from dustgen.separation.gibbs.completion import Completion
 from dustgen.separation.gibbs.model import Model
 from dustgen.separation.gibbs.patch import Patch
 from dustgen.separation.parametric.problem import Problem
@@ -76,32 +77,30 @@ def band_indices(data: Channels, freqs: Bands) -> tuple[int, ...] | None:
 
 def best_fit(
     patch: Patch, models: list[Model], asked: Freedom, random: Generator
-) -> tuple[Model, Tensor, Tensor, Tensor]:
+) -> tuple[Model, Tensor, Tensor, Completion]:
     """The simplest model that fits, with its default gains and shifts; its best fit; and maps completed from that."""
-    maps = patch.values
-
-    def fit(model: Model, x: Tensor) -> tuple[Tensor, Match]:
-        return best_match(patch.rings, patch.scatter(maps), model, x, 25)[:2]
-
-    def completed(match: Match) -> Tensor:
-        match.precision[..., 0, :, :] = 0
-        return patch.redraw_holes(maps[None], match.response[None], match.precision[None], random)[0]
-
-    model, x = models[0], models[0].start()
-    for _ in range(0 if patch.observed.all() else 3):
-        x, match = fit(model, x)
-        maps = completed(match)
-    x, match = fit(model, x)
+    model, completion = models[0], Completion(patch, random)
+    x, match = _fit(model, model.start(), completion, 3)
     trials = [replace(trial, couplings=_couplings(model, match)) for trial in models]
-    fits = [(trial, *fit(trial, trial.start(model, x))) for trial in trials]
+    fits = [(trial, *_fit(trial, trial.start(model, x), completion)) for trial in trials]
     # By chance a further source lowers the cost by about a half for each ring.
     chance = match.cost.numel() + 10
-    model, x, match = min(fits, key=lambda found: float(found[2].cost.sum()) + chance * len(found[0].varying))
-    linear = _linearised(model, x)
-    x, match = fit(linear, linear.start(model, x))
+    model, x, _ = min(fits, key=lambda found: float(found[2].cost.sum()) + chance * len(found[0].varying))
+    linear, completion = _linearised(model, x), Completion(patch, random)
+    x, match = _fit(linear, linear.start(model, x), completion, 3)
     model = free_calibration(linear, x, match, gains=asked.gains is None, shifts=asked.shifts is None)
-    x, match = fit(model, model.start(linear, x))
-    return model, x, match.rms, completed(match)
+    x, match = _fit(model, model.start(linear, x), completion, 1)
+    return model, x, match.rms, completion
+
+
+def _fit(model: Model, x: Tensor, completion: Completion, redraws: int = 0) -> tuple[Tensor, Match]:
+    """The best fit to the completed maps, which are drawn again from it so many times."""
+    x, match, _ = best_match(completion.patch.rings, completion.scatter[0], model, x, 25)
+    if not redraws:
+        return x, match
+    completion.draw_gradients(match.precision[None], model.offsets)
+    completion.draw_holes(match.response[None], match.precision[None])
+    return _fit(model, x, completion, redraws - 1)
 
 
 def _couplings(model: Model, match: Match) -> tuple[tuple[int, int], ...]:
