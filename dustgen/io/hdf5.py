@@ -42,7 +42,8 @@ def hdf5_extras(path: Path) -> dict[str, np.ndarray | None]:
 
 def write_hdf5(path: Path, maps: Maps, extras: Mapping[str, Maps | np.ndarray], block: int) -> None:
     """Write maps as (realisation, *input shape), with Q and U in the pixel frame."""
-    with h5py.File(path, "w", libver=("v110", "v110"), locking=False) as file:
+    # Through a Python file, a full disk is an OSError, and not a failure of HDF5's own to close.
+    with path.open("w+b") as raw, h5py.File(raw, "w", libver=("v110", "v110")) as file:
         file.attrs.update(format=np.bytes_("dustgen"), format_version=FORMAT_VERSION)
         _write(file, "maps", maps, None, block)
         if extras:

@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import subprocess
+import sys
 import warnings
 
 import h5py
@@ -149,6 +151,22 @@ def test_an_existing_file_is_kept_unless_the_new_one_is_complete(kinds, tmp_path
     with pytest.raises(ZeroDivisionError):
         write(LazyMaps(kinds[0], 2, lambda start, stop: 1 / 0), path, overwrite=True)
     assert path.read_bytes() == before and os.listdir(path.parent) == ["a.h5"]
+
+
+def test_a_disk_that_fills_is_one_line_and_leaves_nothing(tmp_path):
+    code = """
+import resource, numpy, dustgen, dustgen.io.hdf5, dustgen.io.fits_writer
+for limit in (100, 3000, 100_000):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+    for name in ("a.h5", "a.fits", "a.npy"):
+        try:
+            dustgen.write(dustgen.Maps(numpy.eye(200)), name)
+        except dustgen.DustgenError as error:
+            print(error)
+"""
+    result = subprocess.run([sys.executable, "-B", "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    expected = [f"cannot write a.{suffix}: File too large" for suffix in ("h5", "fits", "npy")] * 3
+    assert (result.returncode, result.stderr, result.stdout.splitlines(), os.listdir(tmp_path)) == (0, "", expected, [])
 
 
 def test_a_file_that_appears_meanwhile_is_kept(tmp_path):
