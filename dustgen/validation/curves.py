@@ -13,7 +13,7 @@ from dustgen import stats
 from dustgen.validation import kinds
 from dustgen.validation.kinds import Kind
 from dustgen.validation.plan import Plan
-from dustgen.validation.planes import BETA, TEMPERATURE, Named, Planes
+from dustgen.validation.planes import BETA, RESIDUAL, TEMPERATURE, Named, Planes
 
 LEVELS = (0.01, 0.05, 0.16, 0.5, 0.84, 0.95, 0.99)
 HISTOGRAM_BINS, JOINT_BINS, THRESHOLDS = 60, 32, 21
@@ -161,8 +161,11 @@ class Measurement:
             limits = self.spreads[label].limits
             density = stats.histogram(plane, limits, HISTOGRAM_BINS, **self._on())
             yield Curve(kind[0], label, _centres(limits, HISTOGRAM_BINS), density)
-            least = LEAST_ERROR * (0.1 if label.startswith("P/I") else 1)
-            yield Curve(kind[1], label, np.array(LEVELS), stats.quantiles(plane, LEVELS, **self._on()), True, least)
+            # The low quantiles of the size of a signed quantity only tell how it passes through zero.
+            is_size = kind == kinds.TURNING or label == RESIDUAL
+            levels = [level for level in LEVELS if level >= 0.5 or not is_size]
+            least = LEAST_ERROR * (10 if is_size else 0.1 if label.startswith("P/I") else 1)
+            yield Curve(kind[1], label, np.array(levels), stats.quantiles(plane, levels, **self._on()), True, least)
 
     def _joint(self, kind: Kind, planes: Named, first: str, second: str) -> Curve:
         (a, b), (c, d) = (self.spreads[label].nearly_all for label in (first, second))
