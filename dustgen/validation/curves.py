@@ -158,9 +158,9 @@ class Measurement:
 
     def _distributions(self, kind: tuple[Kind, Kind], planes: Named) -> Iterator[Curve]:
         for label, plane in planes.items():
-            limits = self.spreads[label].limits
+            limits, unit = self.spreads[label].limits, self.plan.shown_unit(label)
             density = stats.histogram(plane, limits, HISTOGRAM_BINS, **self._on())
-            yield Curve(kind[0], label, _centres(limits, HISTOGRAM_BINS), density)
+            yield Curve(kind[0], label, _centres(limits, HISTOGRAM_BINS) * unit, density / unit, False, 0)
             # The low quantiles of the size of a signed quantity only tell how it passes through zero.
             is_size = kind == kinds.TURNING or label == RESIDUAL
             levels = [level for level in LEVELS if level >= 0.5 or not is_size]
@@ -172,6 +172,7 @@ class Measurement:
         limits = (a - (b - a) / 3 - 1e-3, b + (b - a) / 3 + 1e-3), (c - (d - c) / 3 - 1e-3, d + (d - c) / 3 + 1e-3)
         shares = stats.joint_histogram(planes[first], planes[second], limits, JOINT_BINS, **self._on())
         x = np.array([_centres(side, JOINT_BINS) for side in limits])
+        x *= [[self.plan.shown_unit(first)], [self.plan.shown_unit(second)]]
         return Curve(kind, f"{second} against {first}", x, shares.flatten(-2))
 
     def _joint_histograms(self) -> Iterator[Curve]:

@@ -158,6 +158,7 @@ def _picture(plan: Plan, planes: Planes, frame: Domain | None = None) -> dict[st
     """The maps that the report shows of one realisation, cropped to the box of a domain, by default its own."""
     maps = {plan.label(name, band): x for band in plan.end_bands for name, x in planes.stretched[band].items()}
     maps |= {name: x for name, x in planes.refit.items() if name in (BETA, TEMPERATURE)}
+    maps = {name: x * plan.shown_unit(name) for name, x in maps.items()}
     box = (frame or planes.domain).box
     return {name: x.where(planes.domain.valid, math.nan)[box].cpu().numpy() for name, x in maps.items()}
 

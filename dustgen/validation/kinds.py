@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 FIGURES = {
-    "maps": ("Maps", "On the example's colour scale. A linear field is in units of the example's deviation."),
+    "maps": (
+        "Maps",
+        "On the example's colour scale. A logarithm is natural, and of the map over the example's median.",
+    ),
     "spectra": ("Power spectra", "Half-octave rings. The slope of each spectrum is judged too."),
     "cross_spectra": ("Cross spectra", "Each cross spectrum over the geometric mean of its two auto spectra."),
     "histograms": ("Histograms", "Of the stretched fields, as in the maps. Their quantiles from 1% to 99% are judged."),

@@ -75,6 +75,14 @@ class Plan:
         unit = self.example.units[self.example.fields.index("I")]
         return unit is not None and not unit.endswith(("/beam", "/pixel"))
 
+    def shown_unit(self, label: str) -> float:
+        """The factor that takes a linear field from its stretch back to its own unit, for drawing; else 1."""
+        for band, stretches in enumerate(self.stretches):
+            for name, stretch in zip(self.example.fields, stretches, strict=True):
+                if stretch.kind == "linear" and label == self.label(name, band):
+                    return stretch.width
+        return 1.0
+
     def band_name(self, band: int) -> str:
         return f"{self.example.freqs[band]:.4g} GHz" if self.example.freqs else f"band {band}"
 
