@@ -77,10 +77,9 @@ def separate(
 
 
 def _options(recipe: Path | None, lines: list[str]) -> dict[str, Any]:
-    try:
-        options = tomllib.loads(recipe.read_text(encoding="utf-8")) if recipe else {}
-    except (OSError, ValueError) as error:
-        raise DustgenError(f"cannot read the recipe {recipe}: {error}") from None
+    from dustgen.sky.tables import read_toml
+
+    options = read_toml(recipe) if recipe else {}
     for line in lines:
         name, _, value = line.partition("=")
         try:
@@ -113,7 +112,7 @@ def _numbers(text: str) -> list[float] | None:
 def _map(path: str, inputs: Inputs) -> Any:
     from dustgen.io import read
 
-    return read(path, patch=inputs.patch, convention="pixel")
+    return read(path, patch=inputs.patch, plain=True)
 
 
 def _fixed(text: str, inputs: Inputs) -> tuple[str, Any]:
@@ -132,4 +131,4 @@ def _noise(text: str, inputs: Inputs) -> Any:
     if inputs.patch:
         raise DustgenError("cutting a patch changes the noise per pixel: give --noise for the patch as numbers")
     layout = {name: getattr(inputs, name) for name in ("fields", "freqs", "unit", "axes")}
-    return read(*text.split(","), **layout, keep_beams=True, convention="pixel")
+    return read(*text.split(","), **layout, keep_beams=True, plain=True)

@@ -16,7 +16,9 @@ from dustgen.runtime import Progress, pick_device, pick_seed
 from dustgen.separation.channels import Channels, noise_levels, rj_scale
 from dustgen.separation.progress import part_of
 from dustgen.separation.result import Separation, stack
+from dustgen.sky import instruments
 from dustgen.sky.bands import Band, as_bands
+from dustgen.sky.observation import Observation, recorded
 from dustgen.version import __version__
 
 METHODS = {
@@ -32,7 +34,7 @@ METHODS = {
 
 
 def separate(
-    data: Maps,
+    data: Maps | Observation,
     method: str = "parametric",
     *,
     instrument: Any = None,
@@ -79,22 +81,15 @@ def _method(name: str, options: dict[str, Any]) -> Callable[..., Separation]:
     return run
 
 
-def _observed(data: Any, instrument: Any, noise: Any) -> tuple[Maps, tuple[Band, ...], np.ndarray]:
+def _observed(data: Maps | Observation, instrument: Any, noise: Any) -> tuple[Maps, tuple[Band, ...], np.ndarray]:
     """The maps with their beams, their bands, and their noise levels."""
-    maps = data if isinstance(data, Maps) or not isinstance(getattr(data, "data", None), Maps) else data.data
+    maps = data.data if isinstance(data, Observation) else data
     if not isinstance(maps, Maps):
         raise DustgenError(f"the data are of type {type(maps).__name__}: wrap them as Maps(array, freqs=, unit=)")
     if maps.freqs is None:
         raise DustgenError("separation needs the frequency of each band: give --freqs")
-    seen, levels = None, None
-    if instrument is not None:
-        from dustgen.sky.instruments import instrument as find
-
-        seen = find(instrument).select(maps.freqs)
-    elif "observation" in maps.provenance:
-        from dustgen.sky.observation import recorded
-
-        seen, levels = recorded(maps)
+    given = None if instrument is None else (instruments.instrument(instrument).select(maps.freqs), None)
+    seen, levels = given or recorded(maps) or (None, None)
     bands = as_bands(maps.freqs) if seen is None else seen.bands
     if seen is not None and maps.beams is None and (maps.healpix or min(maps.shape) > 1):
         maps = maps.replace(beams=beam_table(seen.beams[:, None], *maps.sizes[1:3]))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from scipy.ndimage import gaussian_filter
 
 from dustgen.errors import DustgenError
@@ -65,6 +66,8 @@ def plot_spectra(result: Separation) -> Figure:
             ax.plot(freqs, residual, "x", color=GREY, label="residual")
             ax.set(xscale="log", yscale="log", xlabel="frequency (GHz)", ylabel="rms (µK$_{RJ}$)", title=plain(field))
             ax.set_ylim(np.nanmin(np.minimum(noise, np.where(data > 0, data, noise))) / 10, np.nanmax(data + noise) * 3)
+            ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if freqs[-1] < 100 * freqs[0] else (1,)))
+            ax.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
             ax.legend(ncols=2)
     return figure
 
@@ -105,7 +108,7 @@ def plot_corner(samples: Mapping[str, np.ndarray], truth: Mapping[str, float] | 
                 ax.remove()
                 continue
             if column == row:
-                ax.hist(columns[x], 30, ranges[x], histtype="step", color=BLUE)
+                ax.hist(columns[x], 30, range=ranges[x], histtype="step", color=BLUE)
                 ax.set_yticks([])
             else:
                 _contours(ax, columns[x], columns[y], (ranges[x], ranges[y]))
@@ -116,7 +119,8 @@ def plot_corner(samples: Mapping[str, np.ndarray], truth: Mapping[str, float] | 
                 ax.axvline(truth[x], color=ORANGE, lw=0.7)
             ax.set(xlim=ranges[x], xlabel=plain(x) if row == len(columns) - 1 else "")
             ax.locator_params(axis="x" if column == row else "both", nbins=3)
-            ax.ticklabel_format(useOffset=False, style="plain")
+            for axis in (ax.xaxis, ax.yaxis):
+                axis.set_major_formatter("{x:g}")
             ax.tick_params(labelbottom=row == len(columns) - 1, labelleft=column == 0)
             ax.tick_params("x", labelrotation=30)
     return figure
@@ -140,17 +144,13 @@ def _label(name: str, maps: Maps) -> str:
 
 
 def _grid(named: dict[str, Maps], most: int = 5) -> Figure:
-    """A panel for each map and field that is not blank; each field starts a new row."""
+    """A panel for each map and field that is not constant; each field starts a new row."""
     first, rows = next(iter(named.values())), []
     for index, field in enumerate(first.fields):
         planes = {f"{field}: {name}": maps.data[0, 0, index] for name, maps in named.items()}
-        shown = [
-            (title, x)
-            for title, x in planes.items()
-            if np.isfinite(x).any() and (np.nan_to_num(x).any() or len(named) == 1)
-        ]
+        shown = [(title, x) for title, x in planes.items() if len(np.unique(x[np.isfinite(x)])) > (x.size > 1)]
         rows += [shown[start : start + most] for start in range(0, len(shown), most)]
-    rows = rows or [[]]
+    rows = rows or [[*planes.items()][:1]]
     size = (3.6, 1.9) if first.healpix else (2.9, 2.4)
     with panels(len(rows), max(*map(len, rows), 1), size=size) as (figure, axes):
         for (row, column), ax in np.ndenumerate(axes):

@@ -41,6 +41,7 @@ def draw_amplitudes(
         matrix[k + 1 :, k + 1 :].addcmul_(slopes[:, None], matrix[k, k + 1 :], value=-1)
         vector[k + 1 :].addcmul_(slopes, right, value=-1)
     roots = torch.maximum(matrix.diagonal(0, 0, 1).movedim(-1, 0), least).sqrt()
+    vector = vector.expand_as(uniforms).contiguous()
     x, log_density = torch.empty_like(uniforms), torch.zeros_like(uniforms[0])
     for k in reversed(range(size)):
         mean = vector[k] / roots[k]

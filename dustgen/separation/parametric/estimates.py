@@ -8,6 +8,7 @@ from torch import Generator, Tensor
 
 from dustgen.maps.lazy import check_memory
 from dustgen.runtime import Progress
+from dustgen.separation.parametric.errors import bounded_errors
 from dustgen.separation.parametric.posterior import Posterior, Prior
 from dustgen.separation.parametric.problem import CURVATURE, INDEX, Problem
 from dustgen.separation.parametric.regional_sampler import sample_regions
@@ -47,12 +48,13 @@ def best_fit(problem: Problem, regions: Regions | None, progress: Progress | Non
         return fit(task.model, task.data, task.noise, task.fixed | start, progress=progress)
 
     found, limit = solve(problem, {}), problem.limit
+    found = found if regions else replace(found, errors=bounded_errors(problem, found))
     if limit is None or not limit.broken(found.values).any():
         return found
     start = {name: found.values[name].nan_to_num(problem.model.parameters[name].value) for name in problem.spectral}
     held = solve(replace(problem, model=limit.imposed(problem.model)), start)
     values = held.values | {INDEX: limit.nearest(held.values[INDEX], held.values[CURVATURE])}
-    # Like the bounds, the limit moves the fit and leaves its errors alone.
+    # The limit moves the fit and leaves its errors alone.
     return replace(found, values=values, residual=held.residual, chi2=held.chi2, converged=held.converged)
 
 

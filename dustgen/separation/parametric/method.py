@@ -10,10 +10,10 @@ from torch import Tensor
 
 from dustgen.errors import DustgenError
 from dustgen.maps.beams import beam_transfer
-from dustgen.maps.fourier import wavenumbers
 from dustgen.maps.units import listed
 from dustgen.runtime import Progress, generator
 from dustgen.separation.channels import Channels
+from dustgen.separation.parametric.errors import BATCH
 from dustgen.separation.parametric.estimates import Estimates, Sampling, best_fit, posterior_estimates
 from dustgen.separation.parametric.posterior import Prior
 from dustgen.separation.parametric.problem import Problem, take
@@ -74,7 +74,7 @@ def parametric(
     settings = Settings(components, dotted(nu0, "nu0"), *names, positive, index_limit)
     if regions is not None and not settings.shared:
         raise DustgenError("regions were given but nothing to share in them: name spectral parameters with --shared")
-    data = _at_one_beam(data)
+    data = data if data.maps.beams is None else data.matched()
     labels, groups, sampling = region_labels(regions, data.maps), settings.problems(data), None
     if posterior:
         _check_sampling(prior, chains, draws, bool(settings.shared and data.smoothing.any()))
@@ -103,20 +103,11 @@ def _check_sampling(prior: str, chains: int, draws: int, correlated: bool) -> No
         )
 
 
-def _at_one_beam(data: Channels) -> Channels:
-    """The data at the widest beam. Beams that are unknown, or within a HEALPix pixel, count as equal."""
-    maps = data.maps
-    if maps.beams is None or (maps.healpix and maps.beams.max() < maps.healpix.pixel_size):
-        return data
-    return data.matched()
-
-
 def _noise_area(data: Channels) -> Tensor:
     """The pixels over which the smoothed noise is correlated, (band, field)."""
-    if not data.smoothing.any():
-        return torch.ones_like(data.scale)
-    k, widths = wavenumbers(data.maps.shape), data.smoothing / data.maps.pixel_size
-    return data.scale.new_tensor([[1 / float(beam_transfer(k, w).square().mean()) for w in row] for row in widths])
+    widths = data.scale.new_tensor(data.smoothing / (data.maps.pixel_size or 1))
+    k = torch.linspace(-torch.pi, torch.pi, 4001).to(widths)
+    return beam_transfer(k, widths[..., None]).square().mean(-1) ** -2
 
 
 def _estimate(
@@ -192,6 +183,6 @@ class _Canvas:
 
 def _emission(problem: Problem, part: Component, values: dict[str, Tensor]) -> Tensor:
     """What one component adds to the data, (band, pixel, field)."""
-    batches = torch.arange(len(values[part.name]), device=problem.data.device).split(2**13)
+    batches = torch.arange(len(values[part.name]), device=problem.data.device).split(BATCH)
     chunks = (take(values, batch) for batch in batches)
     return torch.cat([problem.model.spectrum(part, chunk)[0] * chunk[part.name] for chunk in chunks], 1)

@@ -94,8 +94,8 @@ class Posterior:
         slope = math.sqrt(2 * math.pi) * torch.exp(x.square() / 2) / (upper - lower)
         known = sigma < 1e3
         spread = (covariance * slope[:, None] * slope[..., None]).where(known[:, None] & known[..., None], 0.0)
-        variances, axes = torch.linalg.eigh(spread + torch.diag_embed(1e3 * ~known))
-        variances = variances.clamp(min=1e-15 * variances[:, -1:])
+        variances, axes = torch.linalg.eigh(spread.nan_to_num(0, 0, 0) + torch.diag_embed(1e3 * ~known))
+        variances = variances.clamp(min=1e-15 * variances[:, -1:] + 1e-30)
         shrink = axes / (1 + variances[:, None]) @ axes.mT
         scale = axes * (variances / (1 + variances)).sqrt()[:, None]
         return (shrink @ x[..., None])[..., 0], scale, shrink * slope[:, None]

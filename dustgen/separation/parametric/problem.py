@@ -100,6 +100,17 @@ class Problem:
         rows = [[p.lower, p.upper, *((p.prior[0], p.prior[1] ** -2) if p.prior else (0, 0))] for p in parameters]
         return self.data.new_tensor(rows).view(-1, 4).T
 
+    def rows(self, names: list[str]) -> list[str]:
+        """The names, with each amplitude's once for every field."""
+        return [name for name in names for _ in range(self.data.shape[1] if name in self.model.amplitudes else 1)]
+
+    def columns(self, values: Values, names: list[str]) -> Tensor:
+        """The derivatives of emission / noise by the `rows` of some parameters, (row, field × band, pixel)."""
+        slopes = self.model.jacobian(values, names).permute(3, 1, 2, 0) * self.weight.movedim(0, -1)
+        own = torch.eye(self.data.shape[1], device=slopes.device)[..., None, None]
+        named = zip(names, slopes, strict=True)
+        return torch.cat([x * own if name in self.model.amplitudes else x[None] for name, x in named]).flatten(1, 2)
+
     def penalty(self, values: Values) -> list[Tensor]:
         """-2 ln of the Gaussian prior, for each of the free parameters among `values` that has one."""
         priors = {name: self.model.parameters[name].prior for name in self.model.free if name in values}

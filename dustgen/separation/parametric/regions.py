@@ -8,13 +8,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from dustgen.runtime import generator
+from dustgen.separation.metropolis import normal
+from dustgen.separation.parametric.errors import BATCH, bounded_errors
 from dustgen.separation.parametric.problem import Problem, take
 from dustgen.sky import least_squares as lsq
 from dustgen.sky.fitting import Fit, fit
 
 STEPS = 100
-BATCH = 2**14
-"""The pixels whose derivatives are held at once."""
+TOLERANCE = 1e-4
+"""A region has converged when a step would lower its χ² by less than this times the noise's area."""
 
 
 @dataclass(frozen=True)
@@ -55,50 +58,138 @@ class RegionalFit(Fit):
 
 
 def fit_regions(problem: Problem, regions: Regions, start: dict[str, Tensor] | None = None) -> RegionalFit:
-    """Maximise the likelihood times the Gaussian priors; that of a shared parameter counts once for each region."""
-    profile = _Profile(problem, regions, start or {})
-    lower, upper = profile.table[:2]
-    every = {"region": torch.arange(regions.count, device=lower.device)}
-    x, _, fisher, converged = lsq.levenberg_marquardt(
-        profile,
-        profile.start.clamp(lower, upper),
-        every,
-        lower,
-        upper,
-        floor=lower.new_full((regions.count,), 1e-6),
-        steps=STEPS,
-    )
-    # The bounds keep the variance of a parameter that the data say nothing about finite.
-    bounds = torch.diag(1 / (upper - lower)[:, 0].square().clamp(max=1e12))[..., None]
+    """Maximise the likelihood times the Gaussian priors; that of a shared parameter counts once for each region.
+
+    The amplitudes' bounds wait until the shared parameters are found, since clipped noise would bias those.
+    """
+    model = problem.model
+    for name in problem.linear:
+        model = model.with_parameter(name, lower=-torch.inf, upper=torch.inf)
+    profile = _Profile(replace(problem, model=model), regions, start or {})
+    x, converged = _minimise(profile)
     inner = profile.inner(x, torch.arange(len(problem), device=x.device))
-    _, _, scatter, response = profile.linearise(problem, inner, regions.area)
-    curvature = _curvature(profile, x, fisher + bounds, every)
-    scatter = regions.total(scatter) + torch.diag(profile.table[3, :, 0])[..., None] + bounds
-    inverse = lsq.invert(curvature).movedim(-1, 0)
-    covariance, response = inverse @ scatter.movedim(-1, 0) @ inverse, response.movedim(-1, 0)
-    extra = (
-        (response @ covariance[regions.labels] * response).sum(-1).split([e.shape[1] for e in inner.errors.values()], 1)
+    _, _, scatter, response = profile.linearise(profile.problem, inner, regions.area)
+    covariance, total = _covariances(profile, x, inner, regions.total(scatter))
+    held = problem.holding({name: inner.values[name] for name in regions.shared})
+    found = fit(held.model, held.data, held.noise, profile.latest | held.fixed)
+    errors = _errors(held, regions, found, response.movedim(-1, 0), total)
+    found = replace(found, errors=errors, converged=found.converged & converged[regions.labels])
+    return RegionalFit(**vars(found), shared_covariance=covariance, response=response.movedim(-1, 0))
+
+
+def _minimise(profile: "_Profile") -> tuple[Tensor, Tensor]:
+    """The shared parameters, and whether they converged. In -1/T, the valley of the dust's β and T is straight."""
+    (lower, upper), regions = profile.table[:2], profile.regions
+    inverted = lower.new_tensor([[name == "dust.temperature"] for name in regions.shared]) * lower > 0
+
+    def turned(x: Tensor) -> Tensor:
+        return torch.where(inverted, -1 / x, x)
+
+    def evaluate(u: Tensor, context: lsq.Context) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        x, cost, matrix, vector = profile(turned(u), context)
+        slope = torch.where(inverted, x.square(), 1.0)
+        return u, cost, matrix * slope * slope[:, None], vector * slope
+
+    start, floor = turned(profile.start.clamp(lower, upper)), TOLERANCE * regions.area.mean().expand(regions.count)
+    u, _, _, converged = lsq.levenberg_marquardt(
+        _Secant(evaluate), start, profile.every, turned(lower), turned(upper), floor=floor, steps=STEPS
     )
-    errors = {name: (own.square() + more).sqrt() for (name, own), more in zip(inner.errors.items(), extra, strict=True)}
-    errors |= dict(zip(regions.shared, covariance.diagonal(0, 1, 2).sqrt()[regions.labels].split(1, 1), strict=True))
-    found = replace(inner, errors=errors, converged=inner.converged & converged[regions.labels])
-    return RegionalFit(**vars(found), shared_covariance=covariance, response=response)
+    return turned(u).clamp(lower, upper), converged
 
 
-def _curvature(profile: "_Profile", x: Tensor, fisher: Tensor, every: lsq.Context) -> Tensor:
-    """The curvature of the cost, (shared, shared, region), from its gradient a short step along each principal axis.
+def _covariances(profile: "_Profile", x: Tensor, inner: Fit, scatter: Tensor) -> tuple[Tensor, Tensor]:
+    """The covariance of the shared parameters, (region, shared, shared), without and with their bias."""
+    lower, upper, _, precision = profile.table[..., 0]
+    # The bounds keep the variance of a parameter that the data say nothing about finite.
+    bounds = torch.diag(1 / (upper - lower).square().clamp(max=1e12))[..., None]
+    fisher, curvature = _curvature(profile, x, bounds)
+    inverse = lsq.invert(curvature).movedim(-1, 0)
+    pulls = (scatter + torch.diag(precision)[..., None] + bounds, fisher)
+    covariance, chance = (inverse @ pull.movedim(-1, 0) @ inverse for pull in pulls)
+    bias = (inverse @ _false_pull(profile, inner).T[..., None])[..., 0]
+    bias = bias * (bias.square() > 9 * chance.diagonal(0, 1, 2))
+    total = covariance + bias[:, None] * bias[..., None]
+    cut = ((upper - lower) / (3 * total.diagonal(0, 1, 2)).sqrt()).clamp(max=1)
+    return covariance, total * cut[:, None] * cut[..., None]
+
+
+def _errors(held: Problem, regions: Regions, found: Fit, response: Tensor, covariance: Tensor) -> dict[str, Tensor]:
+    """The errors of all parameters, from the covariance of the shared ones.
+
+    A shared parameter is known no better than its bounds where most pixels leave another of its component that loose.
+    """
+    own = bounded_errors(held, found)
+    extra = (response @ covariance[regions.labels] * response).sum(-1).split([x.shape[1] for x in own.values()], 1)
+    errors = {name: (x.square() + more).sqrt() for (name, x), more in zip(own.items(), extra, strict=True)}
+    uniform = {name: (p.upper - p.lower) / 12**0.5 for name, p in held.model.parameters.items()}
+    for name, error in zip(regions.shared, covariance.diagonal(0, 1, 2).sqrt().T, strict=True):
+        for other in held.spectral:
+            if other.partition(".")[0] == name.partition(".")[0] and not held.model.parameters[name].prior:
+                loose = regions.total((found.errors[other][:, 0] > uniform[other]).double() - 0.5) > 0
+                error = error.where(~loose, error.clamp(min=uniform[name]))
+        errors[name] = error[regions.labels, None]
+    return errors
+
+
+def _false_pull(profile: "_Profile", inner: Fit) -> Tensor:
+    """The pull on the shared parameters, (shared, region), of mock data for which they are right.
+
+    It should be noise. But where the pixels' own parameters are loose or at their bounds, shared values that let them
+    follow the noise are favoured, and no number of pixels averages that away (Neyman & Scott 1948).
+    """
+    problem, regions = profile.problem, profile.regions
+    noise = problem.noise * normal(problem.data, generator(0, device=problem.data.device))
+    mock = replace(problem, data=problem.data - inner.residual + noise)
+    held = mock.holding({name: inner.values[name] for name in regions.shared})
+    found = fit(held.model, held.data, held.noise, profile.latest | held.fixed)
+    return regions.total(profile.linearise(mock, found, regions.area)[1])
+
+
+def _curvature(profile: "_Profile", x: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
+    """The Fisher matrix, and the curvature from the gradient a short step along each of its axes; both plus `bounds`.
 
     The Fisher matrix takes the noise in the fitted amplitudes for signal, so over many faint pixels it promises far
     too much. It is used only where the measured curvature is not positive.
     """
     lower, upper = profile.table[:2]
+    _, _, fisher, gradient = profile(x, profile.every)
+    fisher = fisher + bounds
     axes = 0.1 * torch.linalg.cholesky_ex(lsq.invert(fisher).movedim(-1, 0)).L.permute(2, 1, 0)
     axes = torch.where(((x + axes < lower) | (x + axes > upper)).any(1, keepdim=True), -axes, axes)
-    _, _, own, gradient = profile(x, every)
-    change = torch.stack([gradient - profile(x + axis, every)[3] for axis in axes])
+    change = torch.stack([gradient - profile(x + axis, profile.every)[3] for axis in axes])
     measured = torch.linalg.solve_ex(axes.movedim(-1, 0), change.movedim(-1, 0)).result
-    measured = (measured + measured.mT) / 2 + (fisher - own).movedim(-1, 0)
-    return torch.where(torch.linalg.cholesky_ex(measured).info == 0, measured.movedim(0, -1), fisher)
+    measured = (measured + measured.mT) / 2 + bounds.movedim(-1, 0)
+    return fisher, torch.where(torch.linalg.cholesky_ex(measured).info == 0, measured.movedim(0, -1), fisher)
+
+
+class _Secant:
+    """A cost whose Fisher matrix gives way to BFGS updates once the cost falls slowly (Fletcher & Xu 1987).
+
+    With the Fisher matrix alone, steps over faint pixels are far too short.
+    """
+
+    def __init__(self, evaluate: lsq.Evaluate) -> None:
+        self.evaluate = evaluate
+        self.last: list[Tensor] = []
+
+    def __call__(self, x: Tensor, context: lsq.Context) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        x, cost, matrix, vector = self.evaluate(x, context)
+        if not self.last:
+            self.last = [t.clone() for t in (x, cost, matrix, vector)]
+            return x, cost, matrix, vector
+        old_x, old_cost, old_matrix, old_vector = (t[..., context["region"]] for t in self.last)
+        step, change = x - old_x, old_vector - vector
+        expected = (old_matrix * step).sum(1)
+        stiffness, found = (expected * step).sum(0), (change * step).sum(0)
+        # Powell's damping keeps the matrix positive.
+        change = torch.lerp(expected, change, torch.where(found < 0.2 * stiffness, 0.8 / (1 - found / stiffness), 1.0))
+        updated = (
+            old_matrix - expected * expected[:, None] / stiffness + change * change[:, None] / (change * step).sum(0)
+        )
+        matrix = updated.where((cost > 0.8 * old_cost) & (cost < 1.25 * old_cost) & (stiffness > 0), matrix)
+        for last, now in zip(self.last, (x, cost, matrix, vector), strict=True):
+            last[..., context["region"]] = now.where(cost < old_cost, last[..., context["region"]])
+        return x, cost, matrix, vector
 
 
 class _Profile:
@@ -109,6 +200,7 @@ class _Profile:
         ones = torch.ones_like(problem.data[:, :1, 0])
         begin = {name: start.get(name, problem.model.parameters[name].value * ones) for name in problem.spectral}
         self.start = regions.total(torch.cat([begin[name] for name in regions.shared], 1).T) / regions.total(ones.T)
+        self.every = {"region": torch.arange(regions.count, device=ones.device)}
         self.latest = {name: x.clone() for name, x in begin.items() if name not in regions.shared}
 
     def inner(self, x: Tensor, pixels: Tensor) -> Fit:
@@ -139,21 +231,17 @@ class _Profile:
         return [torch.cat(part, -1).where(inner.chi2.isfinite(), 0.0) for part in zip(*parts, strict=True)]
 
     def _linearise(self, problem: Problem, values: dict[str, Tensor], residual: Tensor, area: Tensor) -> list[Tensor]:
-        model, weight, shared = problem.model, problem.weight, self.regions.shared
-        local = [name for name in model.free if name not in shared]
-        slopes = model.jacobian(values, local + shared).permute(3, 1, 2, 0) * weight.movedim(0, -1)
-        own = torch.eye(weight.shape[1], device=weight.device)[..., None, None]
-        named = list(zip(local + shared, slopes, strict=True))
-        columns = torch.cat([slope * own if name in model.amplitudes else slope[None] for name, slope in named])
-        columns, residual = columns.flatten(1, 2), (residual.nan_to_num() * weight).flatten(1).T
+        local = [name for name in problem.model.free if name not in self.regions.shared]
+        columns = problem.columns(values, local + self.regions.shared)
+        residual = (residual.nan_to_num() * problem.weight).flatten(1).T
         matrix, vector = lsq.normal_equations(columns, residual)
         x = torch.cat([values[name] for name in local], 1).T
-        lower, upper, mean, precision = problem.table([name for name in local for _ in values[name].T])[..., None]
+        lower, upper, mean, precision = problem.table(problem.rows(local))[..., None]
         size, inside = len(x), (x > lower) & (x < upper)
         lsq.diagonal(matrix)[:size].add_(precision)
         response = torch.stack([-lsq.solve(matrix[:size, :size], row[:size], inside) for row in matrix[size:]], 1)
         projected = columns[size:] + torch.einsum("lsp,ldp->sdp", response, columns[:size])
-        scatter = torch.einsum("sdp,tdp->stp", projected * area.view(-1, 1), projected)
+        scatter = torch.einsum("sdp,tdp->stp", projected * area.reshape(-1, 1), projected)
         scatter += torch.einsum("lsp,ltp->stp", response * precision[..., None], response)
         cost = residual.square().sum(0) + (precision * (x - mean) ** 2).sum(0)
         # An inner fit stops just short of its minimum; the second term makes up for that.
