@@ -6,13 +6,13 @@ power and a smaller error than the baseline's in shape, and "very good agreement
 """
 
 import argparse
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
 from scipy.optimize import least_squares
+from study import Table, options
 
 import dustgen
 from dustgen.maps.polarisation import qu_to_eb
@@ -91,14 +91,12 @@ def against_scipy(example: dustgen.Maps, pixels: int = 200) -> list[Line]:
     ]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main() -> None:
+    parser = options(__doc__)
     parser.add_argument("file", nargs="?", help=f"periodic I, Q, U at {FREQS} GHz in MJy/sr; by default the cloud")
     parser.add_argument("--size", type=int, default=256, help="of the cloud")
     parser.add_argument("-n", type=int, default=4, help="realisations of each model")
     parser.add_argument("-o", "--output", type=Path, help="a folder for the reports, which hold the paper's figures")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--quick", action="store_true", help="two realisations, and a cloud of 64×64 pixels")
     args = parser.parse_args()
     if args.quick:
         args.size, args.n = 64, 2
@@ -111,11 +109,10 @@ def main() -> int:
     polarised = dustgen.Maps(torch.stack([i, *qu_to_eb(q, u)]), fields="IEB", freqs=FREQS[:1], **about)
     intensity = dustgen.Maps(sky.field("I")[0], fields="I", freqs=FREQS, **about)
     lines = one_band(polarised, args) + five_bands(intensity, args) + against_scipy(intensity)
-    print(f"{'':<52}{'at most':>10}{'measured':>10}")
-    for name, value, limit in lines:
-        print(f"{name:<52}{limit:>10.3g}{value:>10.3g}{'' if value <= limit else '  FAIL'}")
-    return int(not all(value <= limit for _, value, limit in lines))
+    with Table() as table:
+        for name, value, limit in lines:
+            table.within(name, value, high=limit)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,12 +1,12 @@
 """Calibrate the verdict of `dustgen.validate` on the simulated cloud, whose independent draws are known to be true.
 
 True draws must pass, and each kind of false realisation must fail in the row that is meant to catch it.
+The quick form tries the faults on two examples only.
 """
 
-import argparse
-import sys
 
 import numpy as np
+from study import Table, options
 
 import dustgen
 
@@ -39,14 +39,12 @@ def false_realisations(example: dustgen.Maps, draws: dustgen.Maps, rng: np.rando
     }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main() -> None:
+    parser = options(__doc__)
     parser.add_argument("--size", type=int, default=128)
     parser.add_argument("--freqs", type=float, nargs="+", default=[353])
     parser.add_argument("--pairs", type=int, default=20, help="independent examples, each with its own draws")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--quick", action="store_true", help="try the faults on two examples only")
     args = parser.parse_args()
     rng = np.random.default_rng(args.seed)
     outcomes: dict[str, list[bool]] = {}
@@ -62,11 +60,10 @@ def main() -> int:
             for name, (samples, rows) in false_realisations(example, draws, rng).items():
                 failed = dustgen.validate(example, samples, device=args.device).failed
                 outcomes.setdefault(f"{name}: fails in its row", []).append(bool(rows & set(failed)))
-    print(f"{'outcome':<44}{'expected':>10}{'measured':>10}")
-    for name, results in outcomes.items():
-        print(f"{name:<44}{'≥ 90%':>10}{f'{sum(results)}/{len(results)}':>10}")
-    return int(any(np.mean(results) < 0.9 for results in outcomes.values()))
+    with Table() as table:
+        for name, results in outcomes.items():
+            table.check(name, "≥ 90%", f"{sum(results)}/{len(results)}", sum(results) >= 0.9 * len(results))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

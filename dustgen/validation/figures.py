@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import FixedLocator, FormatStrFormatter, LogLocator, MaxNLocator, NullLocator
 
 from dustgen.maps.fourier import multipoles_per_wavenumber
 from dustgen.stats.style import BLACK, BLUE, ORANGE, colour_limits, panels, plain, show_map
@@ -106,8 +106,10 @@ def _curve(ax: Axes, c: Comparison, pixel_size: float | None) -> None:
     ax.xaxis.set_major_locator(MaxNLocator(5))
     if c.kind.x == "k" or c.kind.x.endswith("[pixels]"):
         ax.set_xscale("log")
-        ax.xaxis.set_major_locator(LogLocator(10, (1, 3)) if c.kind.x == "k" else LogLocator(2))
-        ax.xaxis.set(major_formatter=FormatStrFormatter("%g"), minor_locator=NullLocator())
+        ax.xaxis.set_major_locator(LogLocator(10, (1, 3)) if c.kind.x == "k" else FixedLocator(x.tolist()))
+        ax.xaxis.set(
+            major_formatter=FormatStrFormatter("%g" if c.kind.x == "k" else "%.0f"), minor_locator=NullLocator()
+        )
     low, high = ax.dataLim.intervaly
     if form == "density" or (form == "log" and (c.kind.x == "k" or high > 30 * low) and low > 0):
         ax.set_yscale("log")

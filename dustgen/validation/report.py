@@ -77,7 +77,9 @@ class Report:
             return found + f" A likely cause is that {cause}." * bool(self.cautions)
         if self.cautions:
             return f"No row fails, but that proves little, because {cause}."
-        return f"The realisations agree with the example within its sampling error in all {len(self.rows)} rows."
+        found = f"The realisations agree with the example within its sampling error in all {len(self.rows)} rows."
+        weak = all(row.passed for row in self.control)
+        return found + " So does one Gaussian field with its spectra, so this says little about structure." * weak
 
     def table(self) -> list[tuple[str, ...]]:
         """The rows as text, after a line of headings."""
