@@ -47,7 +47,8 @@ def excess(dust: dustgen.Maps, scale: float, device: str) -> tuple[np.ndarray, n
     settings = {"dust": scale}
     sky = dustgen.observe(dust, "litebird", fields="QU", beam=BEAM, parameters=settings, seed=1, device=device)
     result = dustgen.separate(sky, shared=SHARED, device=device)
-    ell, found = b_power(result["cmb"], np.median(result.errors["cmb"].data ** 2, (1, 2, 3, 4)), BEAM)
+    # The least error on a map is that of the white noise, without the part that the shared parameters add.
+    ell, found = b_power(result["cmb"], result.errors["cmb"].data.min((1, 2, 3, 4)) ** 2, BEAM)
     return ell, found - b_power(sky.truth["cmb"])[1]
 
 

@@ -64,7 +64,8 @@ def separate(
     _merge(options, {name: value for name, value in given.items() if value is not None})
     if fix:
         _merge(options, {"fixed": dict(_fixed(text, inputs) for text in fix)})
-    common = {"instrument": instrument, "noise": noise and _noise(noise, inputs), "seed": seed, "device": device}
+    common: dict[str, Any] = {"instrument": instrument, "seed": seed, "device": device}
+    common["noise"] = _noise(noise, inputs) if noise else None
     if misplaced := options.keys() & {*common, "method", "data", "progress"}:
         raise DustgenError(f"{min(misplaced)} is not an option of the method: give it on the command line")
     with progress_bar("Separating") as progress:

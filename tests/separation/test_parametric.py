@@ -234,7 +234,7 @@ def test_chains_that_fail_are_flagged(monkeypatch):
 def test_a_bright_regional_posterior_agrees_with_the_best_fit(shared, monkeypatch):
     from dustgen.separation.parametric import regional_sampler
 
-    monkeypatch.setattr(regional_sampler, "EFFORTS", regional_sampler.EFFORTS[:1])
+    monkeypatch.setattr(regional_sampler, "EFFORTS", (regional_sampler.Effort(1, 2, 20, 2),))
     maps, _ = sky("QU", (2, 4), noise=1)
     options = {"shared": shared, "regions": 2, "priors": {"dust.temperature": (18, 0.01)}}
     best, drawn = separate(maps, **options), separate(maps, posterior=True, draws=150, **options)

@@ -49,7 +49,8 @@ def draw_amplitudes(
             z = ndtri(uniforms[k])
             log_density.addcmul_(z, z, value=-0.5)
         else:
-            z, log_q = truncated_normal(*(b[k - first] * roots[k] - mean for b in (lower, upper)), uniforms[k])
+            low, high = (bound[k - first] * roots[k] - mean for bound in (lower, upper))
+            z, log_q = truncated_normal(low, high, uniforms[k])
             log_density += log_q
         torch.div(mean + z, roots[k], out=x[k])
         vector[:k].addcmul_(matrix[:k, k], x[k], value=-1)

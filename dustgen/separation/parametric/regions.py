@@ -108,9 +108,7 @@ def _covariances(profile: "_Profile", x: Tensor, inner: Fit, scatter: Tensor) ->
     covariance, chance = (inverse @ pull.movedim(-1, 0) @ inverse for pull in pulls)
     bias = (inverse @ _false_pull(profile, inner).T[..., None])[..., 0]
     bias = bias * (bias.square() > 9 * chance.diagonal(0, 1, 2))
-    total = covariance + bias[:, None] * bias[..., None]
-    cut = ((upper - lower) / (3 * total.diagonal(0, 1, 2)).sqrt()).clamp(max=1)
-    return covariance, total * cut[:, None] * cut[..., None]
+    return covariance, covariance + bias[:, None] * bias[..., None]
 
 
 def _errors(held: Problem, regions: Regions, found: Fit, response: Tensor, covariance: Tensor) -> dict[str, Tensor]:
@@ -119,10 +117,16 @@ def _errors(held: Problem, regions: Regions, found: Fit, response: Tensor, covar
     A shared parameter is known no better than its bounds where most pixels leave another of its component that loose.
     """
     own = bounded_errors(held, found)
-    extra = (response @ covariance[regions.labels] * response).sum(-1).split([x.shape[1] for x in own.values()], 1)
+    widest = held.table(regions.shared)[:2].diff(dim=0) / 3**0.5
+    variance = covariance.diagonal(0, 1, 2)
+    missing = (widest**-2 - 1 / variance).clamp(min=0)
+    within = torch.linalg.solve_ex(
+        torch.diag_embed(torch.ones_like(missing)) + covariance * missing[:, None], covariance
+    )
+    extra = (response @ within.result[regions.labels] * response).sum(-1).split([x.shape[1] for x in own.values()], 1)
     errors = {name: (x.square() + more).sqrt() for (name, x), more in zip(own.items(), extra, strict=True)}
     uniform = {name: (p.upper - p.lower) / 12**0.5 for name, p in held.model.parameters.items()}
-    for name, error in zip(regions.shared, covariance.diagonal(0, 1, 2).sqrt().T, strict=True):
+    for name, error in zip(regions.shared, variance.sqrt().minimum(widest).T, strict=True):
         for other in held.spectral:
             if other.partition(".")[0] == name.partition(".")[0] and not held.model.parameters[name].prior:
                 loose = regions.total((found.errors[other][:, 0] > uniform[other]).double() - 0.5) > 0

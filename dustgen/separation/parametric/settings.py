@@ -169,7 +169,7 @@ def dotted(options: Mapping[str, Any] | None, what: str) -> dict[str, Any]:
     """Values by parameter name, where {"dust": {"beta": 1}}, as TOML reads dust.beta = 1, is "dust.beta"."""
     if not isinstance(options, Mapping | None):
         raise DustgenError(f"{what} is {options!r}: give values by name, as in {{'dust.beta': ...}}")
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in (options or {}).items():
         flat |= {f"{name}.{key}": x for key, x in value.items()} if isinstance(value, Mapping) else {name: value}
     return flat
