@@ -2,9 +2,12 @@
 
 import warnings
 
+import torch
+
 from dustgen.errors import DustgenError
+from dustgen.separation.blind.fields import separate_fields
 from dustgen.separation.blind.gmca import regressed
-from dustgen.separation.blind.mixture import Estimate, Mixture, separate_fields
+from dustgen.separation.blind.mixture import Estimate, Mixture
 from dustgen.separation.blind.sources import Names, Spectra, choose_sources
 from dustgen.separation.channels import Channels
 from dustgen.separation.result import Separation
@@ -20,12 +23,13 @@ def fastica(
     known: Names = None,
     spectra: Spectra = None,
     scales: int | None = None,
-    seed: int = 0,
+    beam: float | str | None = None,
+    seed: int,
 ) -> Separation:
     """The mixing matrix that makes the sources most independent. Known spectra then replace the columns like them."""
     data.flat("fastica")
     wanted = choose_sources(data, components, sources, known, spectra)
-    return separate_fields(data, wanted, lambda mixture: _solve(mixture, scales, seed))
+    return separate_fields(data, wanted, lambda mixture: _solve(mixture, scales, seed), beam)
 
 
 def _solve(mixture: Mixture, scales: int | None, seed: int) -> Estimate:
@@ -35,6 +39,8 @@ def _solve(mixture: Mixture, scales: int | None, seed: int) -> Estimate:
     except ImportError as error:
         raise DustgenError("fastica needs scikit-learn: pip install 'dustgen[ica]'") from error
     sample = mixture.coefficients(mixture.scales(scales))
+    if (rank := int(torch.linalg.matrix_rank(sample.values @ sample.values.T))) < len(mixture.sources):
+        raise DustgenError(f"the channels hold {rank} independent signals: fastica cannot find {len(mixture.sources)}")
     ica = FastICA(len(mixture.sources), max_iter=ITERATIONS, random_state=seed)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         ica.fit(sample.values.T.cpu().numpy())

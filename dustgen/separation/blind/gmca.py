@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from dustgen.separation.blind.mixture import Estimate, Mixture, separate_fields
+from dustgen.separation.blind.fields import separate_fields
+from dustgen.separation.blind.mixture import Estimate, Mixture
 from dustgen.separation.blind.sources import Names, Spectra, choose_sources, unmixing
 from dustgen.separation.channels import Channels
 from dustgen.separation.result import Separation
@@ -20,6 +21,7 @@ def gmca(
     known: Names = None,
     spectra: Spectra = None,
     scales: int | None = None,
+    beam: float | str | None = None,
 ) -> Separation:
     """GMCA on starlets, with the known spectra held fixed."""
     data.flat("gmca")
@@ -27,7 +29,7 @@ def gmca(
     def solve(mixture: Mixture) -> Estimate:
         return mixture.least_squares(sparsest_mixing(mixture, mixture.scales(scales)))
 
-    return separate_fields(data, choose_sources(data, components, sources, known, spectra), solve)
+    return separate_fields(data, choose_sources(data, components, sources, known, spectra), solve, beam)
 
 
 def sparsest_mixing(mixture: Mixture, scales: int) -> Tensor:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from dustgen.separation.blind.mixture import Estimate, Mixture, separate_fields
+from dustgen.separation.blind.fields import separate_fields
+from dustgen.separation.blind.mixture import Estimate, Mixture
 from dustgen.separation.blind.sources import Names, Spectra, choose_sources, unmixing
 from dustgen.separation.blind.starlet import starlet
 from dustgen.separation.channels import Channels

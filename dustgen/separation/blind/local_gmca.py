@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
 from dustgen.errors import DustgenError
+from dustgen.separation.blind.fields import separate_fields
 from dustgen.separation.blind.gmca import regressed, sparsest_mixing, sparsify
-from dustgen.separation.blind.mixture import Estimate, Mixture, separate_fields
+from dustgen.separation.blind.mixture import Estimate, Mixture
 from dustgen.separation.blind.sources import Names, Spectra, choose_sources, unmixing
 from dustgen.separation.blind.starlet import starlet
 from dustgen.separation.channels import Channels
@@ -19,7 +20,7 @@ CELL = 8
 """The side of the smallest patch, in independent coefficients of a scale."""
 LEVELS = 3
 """The number of sizes of patch. Each is twice the last."""
-SIGNIFICANT = 20.0
+SIGNIFICANT = 40.0
 """The gain in 2 ln L for which a patch gets its own spectrum. Less is mostly chance, at the expense of the signal."""
 
 
@@ -110,8 +111,11 @@ def _local_mixing(values: Tensor, mixing: Tensor, mixture: Mixture) -> Tensor:
         parent = local[rows.clamp(max=local.shape[0] - 1)][:, columns.clamp(max=local.shape[1] - 1)]
         found = sparsify(patches, values.new_ones(len(values), 1), regressed(patches, mixing, free), free, 4)
         before, after = ((unmixing(x)[..., ~free, :] @ patches).square().sum(-1) for x in (parent, found))
-        gain = patches[..., 0, :].count_nonzero(-1) * (before / after).log().sum(-1)
-        local = found.where((gain > SIGNIFICANT * free.sum())[..., None, None], parent)
+        gain = patches[..., :1, :].count_nonzero(-1) * (before / after).log()
+        significant = gain > SIGNIFICANT * free.sum()
+        # What the new spectra would move out of a known source goes back, unless it is too much to be chance.
+        leaks = unmixing(parent)[..., ~free, :] @ (found - parent) * ~significant[..., None]
+        local = (found - parent[..., ~free] @ leaks).where(significant.any(-1)[..., None, None], parent)
     return local
 
 

@@ -126,7 +126,7 @@ def best_match(
     match, previous = Match(rings, mixing, (power + 1).sqrt(), scatter), torch.inf
     for _ in range(steps):
         if match.cost.isnan().any():
-            raise DustgenError("the maps are over a million times above their stated noise: check its level and unit")
+            raise DustgenError("the maps are over a million times above their stated noise: check it and the beams")
         here = expand(parametrisation, x)
         match = Match(rings, here.mixing, match.better_rms(), scatter)
         x, match = _descend(match, parametrisation, x, here)

@@ -1,4 +1,4 @@
-"""What the blind methods share: one field's channels at one resolution, their noise, and the way back to maps."""
+"""What the blind methods share: one field's channels at one resolution, and their noise."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,14 +12,9 @@ from torch import Tensor
 from dustgen.errors import DustgenError
 from dustgen.maps.beams import beam_transfer
 from dustgen.maps.domain import Domain
-from dustgen.separation.blind.grid import cropped, rotated, widths_in_pixels
 from dustgen.separation.blind.shells import Shells
-from dustgen.separation.blind.sources import UNPOLARISED, Source, identify, unmixing
+from dustgen.separation.blind.sources import Source, identify, unmixing
 from dustgen.separation.blind.starlet import starlet, starlet_filters
-from dustgen.separation.channels import Channels
-from dustgen.separation.result import Separation, make_result
-
-LEAST_SIDE = 16
 
 
 class Estimate(NamedTuple):
@@ -141,95 +136,13 @@ class Mixture:
         maps = self.shells.apply(self.shells.spread(weights), self.values)
         return Estimate(maps, mixing, self.mean_square(weights * noise))
 
+    def sharper(self, mixing: Tensor, width: float) -> Estimate:
+        """`least_squares` from the unmatched channels, at a beam that is `width` pixels beyond the finest."""
+        transfer = beam_transfer(self.shells.k[:, None], self.beams).clamp(min=1e-5)
+        weights = unmixing(transfer[..., None] * mixing) * beam_transfer(self.shells.k[:, None, None], width)
+        maps = self.shells.apply(self.shells.spread(weights), self.native())
+        return Estimate(maps, mixing, self.mean_square(weights))
+
     def mean_square(self, weights: Tensor) -> Tensor:
         """The mean over all modes of the square of weights (shell, source, band)."""
         return (weights**2 * self.shells.modes[:, None, None]).sum(0) / self.shells.modes.sum()
-
-
-def separate_fields(data: Channels, sources: Sequence[Source], solve: Callable[[Mixture], Estimate]) -> Separation:
-    """Match the beams and solve for each field on its own, with E and B in place of Q and U on flat maps."""
-    matched, valid = data.matched(), data.valid
-    if int(valid.sum()) < LEAST_SIDE**2:
-        raise DustgenError(f"{int(valid.sum())} pixels are good in every channel: blind methods need {LEAST_SIDE**2}")
-    if data.maps.healpix:
-        domain, turn = Domain.from_mask(valid.cpu().numpy(), periodic=True, device=valid.device), ()
-    else:
-        domain, turn = Domain.of(data.maps, valid.device), data.maps.fields
-        if min(domain.extent) < LEAST_SIDE:
-            raise DustgenError(f"the maps are {domain.extent} pixels: blind methods need {LEAST_SIDE} a side")
-
-    def embedded(values: Tensor) -> Tensor:
-        return values if data.maps.healpix else rotated(domain.embed(values), turn, 1)
-
-    beams, power = (
-        data.beams(),
-        data.noise.square().where(valid if data.noise.shape[-1] > 1 else valid.any(), torch.nan),
-    )
-    noise, grid = power.nanmean((2, 3)).sqrt(), embedded(matched.values)
-    smoothing, own = widths_in_pixels(data, beams, beams.max()), widths_in_pixels(data, beams.min(0), beams)
-    found = []
-    for f, field in enumerate(data.maps.fields):
-        present = [s for s in sources if field not in tuple("QUEB") or s.name not in UNPOLARISED]
-        if not present:
-            raise DustgenError(f"{sources[0].name} is not polarised: separate I alone, or add the CMB")
-        unit = noise[:, f, None, None]
-        mixture = Mixture(
-            grid[:, f] / unit, noise[:, f], smoothing[:, f], own[:, f], domain, present,
-            lambda f=f, unit=unit: embedded(data.values)[:, f] / unit,  # type: ignore[misc]
-        )  # fmt: skip
-        _check_distinct(mixture)
-        found.append(_in_brightness(solve(mixture), mixture, sources))
-    return _result(matched, sources, found, domain, turn, power / noise[..., None, None] ** 2)
-
-
-def _check_distinct(mixture: Mixture) -> None:
-    known = mixture.known
-    if known.numel() and torch.linalg.svdvals(known / known.norm(dim=0))[-1] < 1e-8:
-        names = ", ".join(s.name for s in mixture.sources if s.known)
-        raise DustgenError(f"these bands cannot tell the spectra of {names} apart: leave one out")
-
-
-def _in_brightness(estimate: Estimate, mixture: Mixture, sources: Sequence[Source]) -> Estimate:
-    """The estimate in µK_RJ, with zeros for the sources that the field lacks."""
-    place = estimate.mixing.new_tensor([[a is b for b in mixture.sources] for a in sources])
-    return Estimate(
-        torch.einsum("ij,jyx->iyx", place, estimate.maps),
-        mixture.noise[:, None] * estimate.mixing @ place.T,
-        place @ estimate.variance,
-        None if estimate.variation is None else estimate.variation * mixture.noise[:, None, None],
-        estimate.converged,
-    )
-
-
-def _result(
-    data: Channels,
-    sources: Sequence[Source],
-    found: list[Estimate],
-    domain: Domain,
-    turn: tuple[str, ...],
-    depth: Tensor,
-) -> Separation:
-    """`depth` is the variance of the noise over its mean, (band, field, y, x)."""
-
-    def restored(fields: Sequence[Tensor]) -> Tensor:
-        return cropped(rotated(torch.stack(list(fields), 1), turn, 1, back=True), domain, data.valid)
-
-    names, maps = [s.name for s in sources], restored([e.maps for e in found])
-    emission = {name: restored([e.mixing[:, i, None, None] * e.maps[i] for e in found]) for i, name in enumerate(names)}
-    if variation := [e.variation for e in found if e.variation is not None]:
-        emission["spectral variation"] = restored(variation)
-    variance = torch.stack([e.variance for e in found])
-    if {"Q", "U"} <= set(turn):
-        stokes = [turn.index("Q"), turn.index("U")]
-        variance[stokes] = variance[stokes].mean(0)
-    errors = torch.einsum("fsb,bfyx->sfyx", variance, depth).sqrt().where(data.valid, torch.nan)
-    return make_result(
-        data,
-        dict(zip(names, maps, strict=True)),
-        emission,
-        units={s.name: s.unit for s in sources},
-        errors=dict(zip(names, errors, strict=True)),
-        parameters={"mixing": torch.stack([e.mixing for e in found]) / data.scale.T[..., None]},
-        diagnostics={"sources": names, "converged": all(e.converged for e in found)},
-        pivots={s.name: data.bands[s.pivot].freq for s in sources if s.pivot is not None},
-    )

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from dustgen.maps.beams import beam_transfer
+from dustgen.separation.blind.fields import separate_fields
 from dustgen.separation.blind.gmca import principal_mixing
 from dustgen.separation.blind.matching import Rings, best_match
-from dustgen.separation.blind.mixture import Estimate, Mixture, separate_fields
+from dustgen.separation.blind.mixture import Estimate, Mixture
 from dustgen.separation.blind.sources import Names, Spectra, choose_sources
 from dustgen.separation.channels import Channels
 from dustgen.separation.result import Separation
@@ -19,10 +20,11 @@ def smica(
     sources: int | None = None,
     known: Names = None,
     spectra: Spectra = None,
+    beam: float | str | None = None,
 ) -> Separation:
     """SMICA on the channels at their own resolutions, with the beams in the model and the known spectra fixed."""
     data.flat("smica")
-    return separate_fields(data, choose_sources(data, components, sources, known, spectra), _solve)
+    return separate_fields(data, choose_sources(data, components, sources, known, spectra), _solve, beam)
 
 
 def _solve(mixture: Mixture) -> Estimate:

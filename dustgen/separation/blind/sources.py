@@ -31,7 +31,7 @@ class Source:
         µK_RJ per `unit` in each band: exact if `known`, or else the usual one, by which the source is recognised.
         None for a source without a name.
     pivot
-        The band in which the amplitude is the brightness, if there is one.
+        The band at whose frequency the amplitude is the brightness, if there is one.
     """
 
     name: str
@@ -45,20 +45,26 @@ def choose_sources(
     data: Channels, components: Names, count: int | None, known: Names, spectra: Spectra
 ) -> list[Source]:
     """The components, then those of the user's `spectra`, then nameless sources up to `count`."""
-    spectra = dict(spectra or {})
+    if not isinstance(spectra, Mapping | None):
+        raise DustgenError(f"spectra is {spectra!r}: give them by name, as in {{'mine': [1, 2, 3]}}")
+    spectra, channels = dict(spectra or {}), len(set(data.bands))
+    if channels < 2:
+        raise DustgenError("separation needs channels in two or more different bands")
+    if not isinstance(count, int | None):
+        raise DustgenError(f"{count!r} sources were asked for: give a whole number")
     if components is None:
         usual = ["cmb", "dust", *["synchrotron"] * (min(band.freq for band in data.bands) < 80)]
         usual += ["sz"] * ("I" in data.maps.fields)
-        components = usual[: count or len(data.bands)]
+        components = usual[: max(1, (count or max(2, channels - 1)) - len(spectra))]
     names = list(dict.fromkeys([*listed(components), *spectra]))
-    if count is not None and not (isinstance(count, int) and count >= max(1, len(names))):
-        raise DustgenError(f"{count!r} sources were asked for: give a whole number, at least {max(1, len(names))}")
+    if count is not None and count < len(names):
+        raise DustgenError(f"{count} sources were asked for: give at least {len(names)}, for {', '.join(names)}")
     sources = [_given(data, name, spectra[name]) if name in spectra else _usual(data, name) for name in names]
     sources += [Source(f"source{i + 1}") for i in range(len(names), count or 0)]
-    if not 0 < len(sources) <= len(data.bands):
+    if not 0 < len(sources) <= channels:
         raise DustgenError(
-            f"{len(sources)} sources cannot be separated from {len(data.bands)} channels: "
-            f"ask for 1 to {len(data.bands)}, or add channels"
+            f"{len(sources)} sources cannot be separated from {channels} channels: "
+            f"ask for 1 to {channels}, or add channels"
         )
     if known is None:
         return sources
@@ -71,11 +77,12 @@ def _usual(data: Channels, name: str) -> Source:
     """A component of the sky. Its spectrum counts as known if its law has no free parameter."""
     part, freqs = component(name), np.array([band.freq for band in data.bands])
     pivot = None if part.nu0 is None else int(np.abs(np.log(freqs / part.nu0)).argmin())
+    part = part if pivot is None else component(name, nu0=float(freqs[pivot]))
     spectrum = SkyModel([part], data.bands, device=data.values.device).mixing()[:, 0]
-    if not (spectrum.any() if pivot is None else spectrum[pivot]):
+    if not (spectrum.any() and spectrum.isfinite().all()):
         raise DustgenError(f"none of the bands sees {name}: leave it out")
     known = not any(parameter.free for parameter in part.parameters.values())
-    return Source(name, spectrum if pivot is None else spectrum / spectrum[pivot], known, part.unit, pivot)
+    return Source(name, spectrum, known, part.unit, pivot)
 
 
 def _given(data: Channels, name: str, values: ArrayLike) -> Source:
@@ -109,7 +116,8 @@ def identify(mixing: Tensor, values: Tensor, sources: Sequence[Source], noise: T
     mixing = torch.stack([expected if source.known else found for source, expected, found in pairs], 1)
     sizes = (unmixing(mixing) @ usual).diagonal().clone()
     for i, source in enumerate(sources):
-        if source.spectrum is None or source.pivot is not None:
-            band = mixing[:, i].abs().argmax() if source.pivot is None else source.pivot
-            sizes[i] = 1 / (mixing[band, i] * noise[band])
+        if source.pivot is not None:
+            sizes[i] = usual[source.pivot, i] / mixing[source.pivot, i]
+        elif source.spectrum is None:
+            sizes[i] = 1 / (mixing[:, i] * noise)[mixing[:, i].abs().argmax()]
     return mixing * sizes

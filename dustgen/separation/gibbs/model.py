@@ -38,12 +38,18 @@ class Model:
 
     sky: SkyModel
     per_noise: Tensor
+    lengths: Tensor
     varying: tuple[str, ...] = ()
     gains: tuple[int, ...] = ()
     shifts: tuple[int, ...] = ()
     offsets: tuple[int, ...] = ()
     couplings: tuple[tuple[int, int], ...] = ()
-    lengths: Tensor | float = 1.0
+
+    @classmethod
+    def of(cls, sky: SkyModel, per_noise: Tensor, varying: tuple[str, ...] = ()) -> Self:
+        """With the instrument held at its nominal values."""
+        model = cls(sky, per_noise, per_noise.new_ones(()), varying)
+        return replace(model, lengths=model.laws(model.start()).norm(dim=0).clamp(min=1e-300))
 
     @property
     def spectral(self) -> list[str]:
@@ -80,9 +86,6 @@ class Model:
             start[len(self.names) : len(self.names) + len(other.couplings)] = x[len(other.names) :]
         return start
 
-    def normalised(self) -> Self:
-        return replace(self, lengths=self.lengths * self.laws(self.start()).norm(dim=0).clamp(min=1e-300))
-
     def values(self, x: Tensor) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The free spectral parameters; and the gain and the shift in GHz of every band, (..., band)."""
         logits, logs, fractions, _ = self._split(x)
@@ -90,7 +93,7 @@ class Model:
         spectral = {
             k: p.lower + (p.upper - p.lower) * logits[..., i].sigmoid() for i, (k, p) in enumerate(ranges.items())
         }
-        gains, shifts = x.new_zeros(2, *x.shape[:-1], len(self.per_noise))
+        gains, shifts = (x.new_zeros(*x.shape[:-1], len(self.per_noise)) for _ in range(2))
         gains[..., self.gains], shifts[..., self.shifts] = logs, fractions
         return spectral, gains.exp(), shifts * x.new_tensor([band.freq for band in self.sky.bands])
 

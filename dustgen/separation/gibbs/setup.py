@@ -42,18 +42,18 @@ class Freedom:
         sky = SkyModel(problem.model.components, data.bands, unit, device=patch.noise.device)
         sky.parameters = parameters
         per_noise = patch.noise.new_tensor(conversion(data.bands, unit, "uK_RJ")) / patch.noise
-        model = Model(sky, per_noise, (), self.gains or (), self.shifts or ())
-        if endless := [k for k in model.spectral if not np.isfinite(parameters[k].upper - parameters[k].lower)]:
+        spectral = [name for name in sky.free if name not in amplitudes]
+        if endless := [k for k in spectral if not np.isfinite(parameters[k].upper - parameters[k].lower)]:
             raise DustgenError(f"gibbs needs finite bounds on {endless[0]}")
-        dust = tuple(name for name in model.spectral if name.startswith("dust.") and not parameters[name].prior)
+        dust = tuple(name for name in spectral if name.startswith("dust.") and not parameters[name].prior)
         choices = [dust[:count] for count in range(len(dust), -1, -1)]
         if self.varying is not None:
             choices = [tuple(name for name in dict.fromkeys(listed(self.varying)) if name in parameters)]
-            if stray := [name for name in choices[0] if name not in model.spectral]:
+            if stray := [name for name in choices[0] if name not in spectral]:
                 raise DustgenError(f"{stray[0]} cannot vary: it must be a free spectral parameter")
         models = []
         for choice in choices:
-            trial = replace(model, varying=choice).normalised()
+            trial = replace(Model.of(sky, per_noise, choice), gains=self.gains or (), shifts=self.shifts or ())
             trial = replace(trial, offsets=free_offsets(trial) if self.offsets is None else self.offsets)
             if not (fault := degeneracy(trial)):
                 models.append(trial)

@@ -87,7 +87,7 @@ class Summary:
         """The draws, (chain, draw, ...), of the spectral parameters, the instrument and the CMB's band powers."""
         model, patch = self.model, self.patch
         spectral, gains, shifts = model.values(self._trace("x"))
-        samples = spectral | {"gain": gains, "shift": shifts}
+        samples = spectral | self._slopes() | {"gain": gains, "shift": shifts}
         samples["monopole"] = (self._trace("monopoles").mT * self.unit).squeeze(-1)
         if patch.fields == ("I",):
             samples["gradient"] = self._trace("gradients") * self.unit
@@ -97,6 +97,15 @@ class Summary:
             names = [SPECTRA[name] if patch.fields not in (("Q",), ("U",)) else 2 * name for name in patch.fields]
             samples |= {f"cmb.{name}": power[:, :, f, : self.bins] for f, name in enumerate(names)}
         return samples
+
+    def _slopes(self) -> dict[str, Tensor]:
+        """For each varying parameter, the one value that best describes the fluctuations of its component."""
+        model, x, values = self.model, self._trace("x"), {}
+        coupling = model.coupling(x, model.laws(x)) / model.lengths[:, None]
+        for name in model.varying:
+            moment, own = model.columns.index(name), model.columns.index(name.split(".")[0])
+            values[name] = model.sky.parameters[name].value + coupling[..., moment, own] / coupling[..., own, own]
+        return values
 
     @property
     def bins(self) -> int:
