@@ -1,7 +1,10 @@
 """Devices, memory and seeds."""
 
+import ctypes
+import platform
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -32,6 +35,26 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return psutil.virtual_memory().available
+
+
+@contextmanager
+def reused_memory() -> Iterator[None]:
+    """Keep freed memory for reuse within the block.
+
+    glibc hands large blocks back to the system at once, and a loop over large CPU tensors then spends a third of its
+    time on page faults. Afterwards its limits are those that it would have grown to by itself.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, (trim_threshold, mmap_threshold, mmap_count) = ctypes.CDLL(None), (-1, -3, -4)
+    libc.mallopt(mmap_count, 0)
+    libc.mallopt(trim_threshold, -1)
+    try:
+        yield
+    finally:
+        for option, value in ((mmap_count, 2**16), (mmap_threshold, 2**25), (trim_threshold, 2**26)):
+            libc.mallopt(option, value)
 
 
 def pick_seed(seed: int | None) -> int:

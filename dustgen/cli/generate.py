@@ -12,6 +12,7 @@ from dustgen.cli.options import Device, Inputs, Overwrite, Seed, progress_bar, r
 from dustgen.errors import DustgenError
 
 if TYPE_CHECKING:
+    from dustgen.maps import Maps
     from dustgen.synthesis import Model
 
 
@@ -36,6 +37,10 @@ def generate(
     temperature: Annotated[float | None, _option("K", "The temperature for --out-freqs, likewise.")] = None,
     lmin: Annotated[float | None, _option("L", "The lowest multipole to model.")] = None,
     lmax: Annotated[float | None, _option("L", "The highest; by default the last resolved.")] = None,
+    given: Annotated[list[str] | None, _option("FILE", "Maps to keep; the rest is drawn. Repeat for more files.")] = None,
+    given_fields: Annotated[str | None, _option("I", "The fields of the given maps, if they do not say.")] = None,
+    given_freqs: Annotated[str | None, _option("353", "Their bands, likewise.")] = None,
+    given_lmax: Annotated[float | None, _option("L", "Keep them only up to this multipole.")] = None,
     octaves: Annotated[int | None, _option("J", "The number of wavelet octaves.", "-J", "--J")] = None,
     recipe: Annotated[Path | None, _option("FILE.toml", "Settings from a file; options override them.")] = None,
     batch: Annotated[int | None, _option("N", "Realisations at once; by default sized to the memory.")] = None,
@@ -56,10 +61,14 @@ def generate(
             raise DustgenError("--workers, --scheduler and --shard fill a folder: give -o DIR/")
     settings, reading = read_recipe(recipe) if recipe else ({}, {})
     options = {"model": model, "scatter": scatter, "iterations": iterations, "size": size, "J": octaves}
+    options |= {"given_lmax": given_lmax}
     options |= {"out_freqs": out_freqs, "beta": beta, "temperature": temperature, "lmin": lmin, "lmax": lmax}
     settings |= {name: value for name, value in options.items() if value is not None}
     inputs = dataclasses.replace(inputs, **reading | inputs.options())
     example = inputs.read()
+
+    if given:
+        settings["given"] = _read_given(given, given_fields, given_freqs, inputs, example)
 
     began = time.perf_counter()
     built = Model(example, **settings, device=device)
@@ -77,6 +86,17 @@ def generate(
                 f"targets fell from {initial:.2g} to {final:.2g}"
             )
     typer.echo(f"{output}: {outcome} ({time.perf_counter() - began:.1f} s on the {built.device.type})")
+
+
+def _read_given(paths: list[str], fields: str | None, freqs: str | None, inputs: Inputs, example: "Maps") -> "Maps":
+    """Given maps follow the example's convention, and have its fields and bands if they have as many unnamed maps."""
+    from dustgen.io import describe, read
+
+    maps = read(*paths, fields=fields, freqs=freqs, convention=inputs.convention)
+    if (fields, freqs) == (None, None) and maps.fields[0] == "X0" and maps.data[0].size // maps.data[0, 0, 0].size == len(example.fields) * example.sizes[1]:
+        maps = read(*paths, fields=example.fields, freqs=example.freqs, axes=inputs.axes, convention=inputs.convention)
+    typer.echo(f"given:\n{describe(maps)}")
+    return maps
 
 
 def _explain(model: "Model") -> None:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -79,6 +79,18 @@ def reads_maps(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def noise_option(text: str, inputs: Inputs) -> Any:
+    """Numbers, or rms maps laid out as the data are."""
+    from dustgen.io import read
+
+    with suppress(ValueError):
+        return [float(number) for number in text.split(",")]
+    if inputs.patch:
+        raise DustgenError("cutting a patch changes the noise per pixel: give --noise for the patch as numbers")
+    layout = {name: getattr(inputs, name) for name in ("fields", "freqs", "unit", "axes")}
+    return read(*text.split(","), **layout, keep_beams=True, plain=True)
 
 
 @contextmanager

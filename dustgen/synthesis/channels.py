@@ -42,6 +42,7 @@ class Channels:
             for b in scaled
         ]
         self.floors = FLOOR * np.nanmin(scaled, (2, 3))
+        self.logs = torch.tensor([[s.kind == "log" for s in band] for band in self.stretches], device=device)[..., None, None]
         self.intensity = None
         if "I" in fields and all(band[fields.index("I")].kind == "log" for band in self.stretches):
             self.intensity = fields.index("I")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dustgen.errors import DustgenError
-from dustgen.runtime import Progress
+from dustgen.runtime import Progress, reused_memory
 from dustgen.wph.kernels import inner
 
 GROWTH, SHRINKAGE = 2.5, 0.4
@@ -24,6 +24,7 @@ class Outcome(NamedTuple):
     final: Tensor
 
 
+@reused_memory()
 def descend(
     loss: Callable[[Tensor], Tensor],
     start: Tensor,

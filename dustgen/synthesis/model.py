@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -18,17 +18,21 @@ from dustgen.stats.bootstrap import bootstrap_weights
 from dustgen.stats.scales import resolved_scales
 from dustgen.synthesis import cost
 from dustgen.synthesis.channels import Channels
-from dustgen.synthesis.descent import Outcome, descend
+from dustgen.synthesis.given import lay_out
+from dustgen.synthesis.holding import Hold
 from dustgen.synthesis.objective import Emphasis, ScatteringObjective
 from dustgen.synthesis.paper import PaperObjective
+from dustgen.synthesis.problem import Objective, Problem, solve
 from dustgen.synthesis.settings import SIDES, checked, whole_number
 from dustgen.version import __version__
 from dustgen.wph.labels import CLASSES
-from dustgen.wph.wavelets import octave_count
+from dustgen.wph.wavelets import Shape, octave_count
 
-ITERATIONS = 50
+ITERATIONS = 40
 PAPER_ITERATIONS = 100
 """The paper takes twice as many for several bands."""
+LARGE_SCALES_HELD = {"histogram": 0.1, "perimeter": 0.0, "euler": 0.0}
+"""Large scales decide most of a histogram, so small ones are not bent to mend it."""
 START, BOOTSTRAP = 0, 1
 """The random streams of a realisation."""
 
@@ -44,7 +48,7 @@ class Model:
         "default"; "paper" for the published model; "gaussian" for its baseline.
     scatter
         "natural" makes realisations differ as independent skies would, and "none" gives each the example's own
-        statistics. The default model has the first, and the others the second.
+        statistics. The first is the default for the default model with nothing given.
     iterations
         The most steps that a descent takes.
     size
@@ -55,6 +59,9 @@ class Model:
         The multipoles to model; by default all that the example resolves.
     J, L
         The numbers of wavelet octaves and directions.
+    given, given_lmax
+        Maps to keep, of any region. Fields and bands that they lack, and their invalid pixels, are drawn. If they have
+        coarser pixels or a wider beam than the example, or `given_lmax` is set, so are their small scales.
     emphasis
         Weights of the default model's statistics, by the names in `Emphasis`.
     """
@@ -74,22 +81,28 @@ class Model:
         lmax: float | None = None,
         J: int | None = None,
         L: int = 4,
+        given: Maps | None = None,
+        given_lmax: float | None = None,
         emphasis: Mapping[str, float] | None = None,
         device: str | torch.device = "auto",
     ) -> None:
         self.example, self.device = checked_example(example), pick_device(device)
         settings = {"model": model, "scatter": scatter, "iterations": iterations, "size": size, "J": J, "L": L}
         settings |= {"out_freqs": out_freqs, "beta": beta, "temperature": temperature, "lmin": lmin, "lmax": lmax}
-        self.settings = _with_defaults(checked(settings | {"emphasis": emphasis}), example)
-        self.shape: tuple[int, int] = tuple(self.settings["size"] or example.shape)  # type: ignore[assignment]
-        self._continued(example.replace(data=example.data[..., :: example.shape[0] // 8, :: example.shape[1] // 8]))
-        self._values = math.prod((*example.sizes[1:3], *self.shape))
-        self.cost = estimate_cost(example, self.settings, self.device)
+        settings |= {"given_lmax": given_lmax, "emphasis": emphasis}
+        self.settings = _with_defaults(checked(settings), example, conditional=given is not None)
+        self.given = None if given is None else lay_out(given, example, self.settings["size"], given_lmax)
+        self.shape: Shape = self.given.shape if self.given else tuple(self.settings["size"] or example.shape)  # type: ignore[assignment]
+        self._grid = self.given.grid if self.given else self.shape
+        self._values = math.prod((*example.sizes[1:3], *self._grid))
+        self.cost = estimate_cost(example, self.settings | {"size": self._grid}, self.device)
         cost.check_fits(self.cost)
+        self._continued(example)
         self.domain = Domain.of(example, self.device)
         self.scales = resolved_scales(example, lmin, lmax, domain=self.domain)
-        self.channels = Channels(example, self.domain)
+        self.channels = Channels(self.given.ordered(example) if self.given else example, self.domain)
         self.objective = self._objective()
+        self._hold = self.given and Hold(self.given, self.channels, cast(ScatteringObjective, self.objective))
         self._digest = example.digest()
 
     def describe(self) -> list[tuple[str, str]]:
@@ -131,44 +144,45 @@ class Model:
         while done < n:
             part = slice(done, min(done + batch, n))
             try:
-                maps, outcome = self._draw(seed, range(start, start + n)[part], _share(progress, part, n))
+                maps, loss = self._draw(seed, range(start, start + n)[part], _share(progress, part, n))
             except torch.OutOfMemoryError:
                 if batch == 1:
                     raise DustgenError("the GPU has no room for one realisation: use --device cpu") from None
                 batch = (part.stop - part.start) // 2 or 1
                 continue
             self.channels.store(maps, data[part])
-            losses[part], done = torch.stack([outcome.initial, outcome.final], 1).cpu().numpy(), part.stop
+            losses[part], done = loss.cpu().numpy(), part.stop
         provenance = {"version": __version__, "seed": seed, "start": start, "settings": self.settings}
         provenance |= {"example_hash": self._digest, "loss": losses.mean(0).tolist()}
-        return self._continued(self.example.replace(data=data, periodic=True, provenance=provenance, notes=()))
+        samples = self.example.replace(data=data, periodic=True, provenance=provenance, notes=())
+        return self._continued(self.given.complete(samples) if self.given else samples)
 
-    def _objective(self) -> ScatteringObjective | PaperObjective:
-        settings = self.settings
-        side = min(*self.shape, *self.domain.extent)
-        J = octave_count((side, side) if side < min(self.example.shape) else self.example.shape, settings["J"])
-        common = (self.channels, self.domain, self.scales, self.shape)
-        if settings["model"] == "default":
-            emphasis = Emphasis(**settings["emphasis"] or {})
-            return ScatteringObjective(*common, settings["J"] or max(1, J - 1), settings["L"], emphasis)
-        return PaperObjective(*common, J, settings["L"], CLASSES if settings["model"] == "paper" else ["S11"])
+    def _objective(self) -> Objective:
+        settings, (height, width) = self.settings, map(min, self._grid, self.domain.extent)
+        J = octave_count((height, width), settings["J"])
+        common = (self.channels, self.domain, self.scales, self._grid)
+        if settings["model"] != "default":
+            return PaperObjective(*common, J, settings["L"], CLASSES if settings["model"] == "paper" else ["S11"])
+        weights = LARGE_SCALES_HELD if self.given and self.given.large_scales else {}
+        emphasis = Emphasis(**weights | (settings["emphasis"] or {}))
+        return ScatteringObjective(*common, settings["J"] or max(1, J - 1), settings["L"], emphasis)
 
-    def _draw(self, seed: int, numbers: range, progress: Progress | None) -> tuple[Tensor, Outcome]:
+    def _draw(self, seed: int, numbers: range, progress: Progress | None) -> tuple[Tensor, Tensor]:
+        """Maps in the channels' units, and their losses."""
         objective = self.objective
-        noise = [torch.randn(objective.count, *self.shape, generator=generator(seed, i, START)) for i in numbers]
+        noise = [torch.randn(objective.count, *self._grid, generator=generator(seed, i, START)) for i in numbers]
         target = self._targets(seed, numbers)
         origin = objective.start(torch.stack([values.to(self.device) for values in noise]), target)
-        small = self.device.type == "cuda" and len(numbers) * self._values <= cost.REPLAY_VALUES
-        outcome = descend(
-            lambda u: objective.loss(objective.measure(origin + objective.step(u)), target),
-            origin.new_zeros(len(numbers), objective.variables),
-            self.settings["iterations"],
-            history=objective.history,
-            tolerance=objective.tolerance,
-            replay=small and self.settings["model"] == "default",
-            progress=progress,
+        if self._hold:
+            return solve(objective, self._hold.problem(origin, target), self.settings["iterations"], progress=progress)
+        problem = Problem(
+            lambda u: objective.measure(origin + objective.step(u)),
+            target,
+            lambda u: self.channels.inverse(origin + objective.step(u)),
         )
-        return self.channels.inverse(origin + objective.step(outcome.point)), outcome
+        small = self.device.type == "cuda" and len(numbers) * self._values <= cost.REPLAY_VALUES
+        replay = small and self.settings["model"] == "default"
+        return solve(objective, problem, self.settings["iterations"], replay=replay, progress=progress)
 
     def _targets(self, seed: int, numbers: range) -> Tensor:
         """The statistics of each realisation. Maps larger than the example scatter less."""
@@ -177,7 +191,7 @@ class Model:
             return target.expand(len(numbers), -1)
         streams = (generator(seed, i, BOOTSTRAP) for i in numbers)
         draws = torch.cat([bootstrap_weights(self.domain.shape, stream, device=self.device) for stream in streams])
-        share = min(1.0, math.sqrt(self.domain.area / math.prod(self.shape)))
+        share = min(1.0, math.sqrt(self.domain.area / math.prod(self._grid)))
         return self.objective.resample(1 + share * (draws - 1))
 
     def _continued(self, maps: Maps) -> Maps:
@@ -215,12 +229,14 @@ def estimate_cost(
     return cost.estimate(settings["model"], channels, (shape[0], shape[1]), settings["iterations"], pick_device(device))
 
 
-def _with_defaults(settings: dict[str, Any], example: Maps) -> dict[str, Any]:
+def _with_defaults(settings: dict[str, Any], example: Maps, *, conditional: bool = False) -> dict[str, Any]:
     default = settings["model"] == "default"
-    if settings.get("emphasis") and not default:
-        raise DustgenError(f"emphasis sets weights of the default model, not of the {settings['model']} model")
+    if (settings.get("emphasis") or conditional) and not default:
+        raise DustgenError(f"emphasis and given maps need the default model, not the {settings['model']} model")
+    if settings.get("given_lmax") is not None and not conditional:
+        raise DustgenError("given_lmax limits what is kept of given maps, and there are none: add --given FILE")
     iterations = ITERATIONS if default else PAPER_ITERATIONS * (1 + (example.sizes[1] > 1))
-    defaults = {"scatter": "natural" if default else "none", "iterations": iterations}
+    defaults = {"scatter": "natural" if default and not conditional else "none", "iterations": iterations}
     return settings | {name: value for name, value in defaults.items() if settings.get(name) is None}
 
 

@@ -16,7 +16,7 @@ from dustgen.stats.weighted import weighted_field
 from dustgen.synthesis.channels import Channels
 from dustgen.synthesis.level_sets import BINS, Thresholds, bin_values, shape_weights, tally, transport_cost
 from dustgen.synthesis.sampling import Sampling
-from dustgen.synthesis.spectrum import Colour, Filter, Rings, ring_edges
+from dustgen.synthesis.spectrum import SECTORS, Colour, Filter, Rings, ring_edges
 from dustgen.synthesis.views import Views
 from dustgen.wph.kernels import half_transform, squared_modulus
 from dustgen.wph.scattering import Octave, Scattering
@@ -24,6 +24,11 @@ from dustgen.wph.wavelets import PEAK, Shape
 
 GROUP = 5
 """Channels are correlated direction by direction in groups of at most this many, so that cost grows linearly."""
+TILT = 0.8
+WHITENING = 0.5
+"""The wavelets see each channel divided by this power of its Fourier amplitude."""
+RING_MODES = 256
+THRESHOLDS, SOFTNESS = 24, 0.6
 LOG_FLOOR = 0.2
 """Positive statistics are compared as log(value + LOG_FLOOR × example's), whose slope stays finite at zero."""
 
@@ -33,23 +38,18 @@ class Emphasis:
     """The weight of each kind of statistic in the loss. That of a wavelet statistic is divided by `decay` per octave."""
 
     spectrum: float = 0.3
-    histogram: float = 0.3
+    anisotropy: float = 0.1
+    histogram: float = 2.0
     perimeter: float = 0.1
     euler: float = 0.1
     views: float = 0.3
-    norms: float = 0.7
-    sectors: float = 0.25
+    norms: float = 1.5
+    sectors: float = 0.7
     linear: float = 0.25
-    skew: float = 0.25
-    moduli: float = 0.25
+    skew: float = 0.7
+    moduli: float = 0.5
     cross: float = 1.0
-    decay: float = 2.0
-    tilt: float = 0.8
-    white: float = 1.0
-    softness: float = 0.6
-    thresholds: int = 24
-    ring_modes: float = 256
-    rings: int = 12
+    decay: float = 1.6
 
 
 class _Term(NamedTuple):
@@ -63,19 +63,20 @@ class _Term(NamedTuple):
 class _Grid(NamedTuple):
     shape: Shape
     whitening: Tensor
-    half_whitening: Tensor
-    rings: Rings
+    flattening: Tensor
+    cells: tuple[Rings, Rings]
     scattering: Scattering
 
 
 class ScatteringObjective:
     """Measures channels (n, channel, y, x), and compares the results, which are linear in the pixel weights."""
 
-    history, tolerance = 8, 1e-5
+    history, tolerance = 8, 1e-4
 
     def __init__(
-        self, channels: Channels, domain: Domain, scales: Scales, shape: Shape, J: int, L: int, emphasis: Emphasis
+        self, channels: Channels, domain: Domain, scales: Scales, shape: Shape, J: int, L: int, emphasis: Emphasis, rings: int = 12
     ) -> None:
+        self.rings_per_octave = rings
         self.domain, self.scales, self.shape, self.emphasis = domain, scales, shape, emphasis
         raw = channels.forward(channels.example)
         self.count, self.device = raw.shape[1], raw.device
@@ -89,7 +90,7 @@ class ScatteringObjective:
         self._flat = self._flat_example()
         sampling = None if domain.whole else Sampling(domain)
         counts = tally(self.example, sampling and sampling.at(0))[0]
-        self.thresholds = Thresholds(counts[0, :, 0], int(emphasis.thresholds), emphasis.softness)
+        self.thresholds = Thresholds(counts[0, :, 0], THRESHOLDS, SOFTNESS)
         parts = self._parts(self.example, sampling)
         self.target = _joined(*parts)
         terms = [term for term in self._terms(*parts[:3])]
@@ -101,20 +102,20 @@ class ScatteringObjective:
         self.histogram_weight = emphasis.histogram * self._map_weights()
         root = self.colour.root(shape, self.count)
         k = wavenumbers(shape, half=True, device=self.device).float().clamp_min(2 * math.pi / max(shape))
-        self._root, self._tilt = Filter(root), (k**emphasis.tilt)[..., None].expand(-1, -1, 2).contiguous()
+        self.root, self._tilt = Filter(root), (k**TILT)[..., None].expand(-1, -1, 2).contiguous()
         self.variables = self.count * self._tilt.numel()
 
     def start(self, noise: Tensor, target: Tensor) -> Tensor:
         """Gaussian channels with the example's covariance and the target's means, from unit white noise."""
-        rings, white = self.grids[self.shape].rings, rfft2(noise, norm="ortho")
+        rings, white = self.grids[self.shape].cells[0], rfft2(noise, norm="ortho")
         white = white * rings.spread(rings.power(white).clamp_min(1e-12).rsqrt() * (rings.k > 0))
         means = self._split(target)[1][:, : self.count] @ self.values
-        return irfft2(self._root(white), s=self.shape, norm="ortho") + means[..., None, None]
+        return irfft2(self.root(white), s=self.shape, norm="ortho") + means[..., None, None]
 
     def step(self, u: Tensor) -> Tensor:
         """The change of the channels for variables (n, variable): C(k)^½ k^tilt u evens out the loss's curvature."""
         modes = torch.view_as_complex(u.view(len(u), self.count, *self._tilt.shape) * self._tilt)
-        return irfft2(self._root(modes), s=self.shape, norm="ortho")
+        return irfft2(self.root(modes), s=self.shape, norm="ortho")
 
     def measure(self, x: Tensor) -> Tensor:
         """The statistics (n, statistic) of periodic channels."""
@@ -133,47 +134,60 @@ class ScatteringObjective:
         transport = transport_cost(counts, moves, histogram, self.values)
         return (error.square() * self.weight).sum(1) + (transport * self.histogram_weight).sum(1)
 
+    def shifted(self, statistics: Tensor, change: Tensor) -> Tensor:
+        """Statistics plus a change, without negative counts."""
+        values, counts, moves = self._split(statistics + change)
+        return torch.cat([values, counts.clamp_min(0).flatten(1), moves.flatten(1)], 1)
+
     def _split(self, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         size = len(self.histogram_weight) * BINS
         values, counts, moves = statistics.split([len(self.scale), size, size], 1)
         return values, counts.unflatten(1, (-1, BINS)), moves.unflatten(1, (-1, BINS))
 
     def _grid(self, shape: Shape, L: int) -> _Grid:
-        half = self.colour.window(shape) / self.colour.amplitude(shape)
-        half[:, 0, 0] = 0
-        level = self.colour.amplitude(shape) * 0 + 1
-        mirrored = (half * self.colour.amplitude(shape) ** (1 - self.emphasis.white) * level)[: self.count]
-        mirrored = torch.cat([mirrored, mirrored[..., 1 : (shape[1] + 1) // 2].flip(-1)], -1)
-        edges = ring_edges(min(*self.shape, *self.domain.extent), int(self.emphasis.rings))
+        amplitude, window, pixels = self.colour.amplitude(shape), self.colour.window(shape), math.prod(shape)
+        window[0, 0] = 0
+        half = window / amplitude[: self.count] ** WHITENING / pixels
+        full = torch.cat([half, half[..., 1 : (shape[1] + 1) // 2].flip(-1)], -1).to(torch.complex64)
+        side = min(*self.shape, *self.domain.extent)
+        rings = Rings(shape, ring_edges(side, self.rings_per_octave), self.device)
+        sectors = Rings(shape, ring_edges(side, 1), self.device, SECTORS)
         scattering = Scattering(shape, self.octaves, L, _group_sizes(self.count), self.device)
-        pixels = math.prod(shape)
-        whitening = (mirrored / pixels).to(torch.complex64)
-        return _Grid(shape, whitening, half.square() / pixels, Rings(shape, edges, self.device), scattering)
+        return _Grid(shape, full, (window / amplitude).square() / pixels, (rings, sectors), scattering)
 
     def _flat_example(self) -> tuple[Tensor, Tensor]:
-        """The example's power in rings, and the example with that power made 1 in every ring."""
+        """The example's whitened power, ring by ring, and the example with that power divided out."""
         grid = self.grids[self.domain.shape]
-        spectrum = rfft2(weighted_field(self.views(self.example), self.domain)) * grid.half_whitening.sqrt()
-        power = grid.rings.power(spectrum)
-        flat = spectrum * grid.rings.spread(power.clamp_min(1e-20).rsqrt())
-        return power, irfft2(flat, s=grid.shape, norm="ortho")
+        spectrum = rfft2(weighted_field(self.views(self.example), self.domain)) * grid.flattening.sqrt()
+        power = grid.cells[0].spread(grid.cells[0].power(spectrum))
+        return power, irfft2(spectrum * power.clamp_min(1e-20).rsqrt(), s=grid.shape, norm="ortho")
 
-    def _ring_power(self, maps: Tensor, grid: _Grid, sampling: Sampling | None) -> Tensor:
+    def _spectra(self, maps: Tensor, grid: _Grid, sampling: Sampling | None) -> Tensor:
         """Weights would leak power between the rings of a steep spectrum, so they are applied to the flat example."""
         if sampling is None:
-            return grid.rings.mean(squared_modulus(half_transform(maps)) * grid.half_whitening)
-        power, flat = self._flat
-        if sampling.draws is None:
-            return power
-        draws = sampling.draws / sampling.draws[:, self.domain.valid].mean(1)[:, None, None]
-        return power * grid.rings.power(rfft2(flat * draws.sqrt()[:, None], norm="ortho"))
+            power = squared_modulus(half_transform(maps)) * grid.flattening
+        else:
+            level, flat = self._flat
+            if sampling.draws is not None:
+                flat = flat * (sampling.draws / sampling.draws[:, self.domain.valid].mean(1)[:, None, None]).sqrt()[:, None]
+            power = level * squared_modulus(rfft2(flat, norm="ortho"))
+        return torch.cat([cells.mean(power) for cells in grid.cells], -1)
+
+    def _spectrum_weights(self) -> Tensor:
+        """Rings, and then sectors, weigh as their numbers of modes do, up to a limit."""
+        weights = []
+        for here, there in zip(self.grids[self.shape].cells, self.grids[self.domain.shape].cells, strict=True):
+            modes = here.modes.minimum(there.modes).clamp_max(RING_MODES)
+            modes = modes * ((here.k > self.scales.low) & (here.k < self.scales.high) & (modes >= here.sectors))
+            weights.append(modes / modes.sum().clamp_min(1))
+        return torch.cat([self.emphasis.spectrum * weights[0], self.emphasis.anisotropy * weights[1]])
 
     def _parts(self, x: Tensor, sampling: Sampling | None) -> tuple[Tensor, Tensor, list[Octave], Tensor, Tensor]:
         grid, maps = self.grids[x.shape[-2], x.shape[-1]], self.views(x)
         edges = shape_weights(x) if sampling is None else shape_weights(x) * sampling.at(2)
         shapes = self.thresholds(*tally(x, edges))
         octaves = grid.scattering(fft2(x) * grid.whitening, sampling)
-        return self._ring_power(maps, grid, sampling), shapes, octaves, *tally(maps, sampling and sampling.at(0))
+        return self._spectra(maps, grid, sampling), shapes, octaves, *tally(maps, sampling and sampling.at(0))
 
     def _map_weights(self) -> Tensor:
         weights = torch.full((self._flat[0].shape[1],), self.emphasis.views / self.count, device=self.device)
@@ -182,10 +196,8 @@ class ScatteringObjective:
 
     def _terms(self, power: Tensor, shapes: Tensor, octaves: list[Octave]) -> Iterator[_Term]:
         """A term for each tensor that `_joined` joins, in its order."""
-        emphasis, rings = self.emphasis, self.grids[self.shape].rings
-        modes = rings.modes.minimum(self.grids[self.domain.shape].rings.modes).clamp_max(emphasis.ring_modes)
-        modes = modes * ((rings.k > self.scales.low) & (rings.k < self.scales.high))
-        yield _term(power, emphasis.spectrum * self._map_weights()[:, None] * modes / modes.sum().clamp_min(1), True)
+        emphasis = self.emphasis
+        yield _term(power, self._map_weights()[:, None] * self._spectrum_weights(), True)
         kinds = power.new_tensor([emphasis.perimeter, emphasis.euler])[:, None] / (self.count * shapes.shape[-1])
         yield _term(shapes.square().mean(-1, keepdim=True).sqrt().expand_as(shapes), kinds, False)
         for index, octave in enumerate(octaves):

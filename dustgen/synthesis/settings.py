@@ -15,7 +15,7 @@ from dustgen.synthesis.objective import Emphasis
 
 CHOICES = {"model": ("default", "paper", "gaussian"), "scatter": ("natural", "none")}
 WHOLE_NUMBERS = {"iterations": (0, 100_000), "J": (1, 20), "L": (2, 16)}
-NUMBERS = ("beta", "temperature", "lmin", "lmax")
+NUMBERS = ("beta", "temperature", "lmin", "lmax", "given_lmax")
 NAMES = (*CHOICES, *WHOLE_NUMBERS, *NUMBERS, "size", "out_freqs", "emphasis")
 READING = ("fields", "freqs", "unit", "beam", "offset", "pixel_size", "convention", "axes", "periodic")
 SIDES = (8, 16384)

@@ -12,7 +12,7 @@ from dustgen.maps.fourier import wavenumbers, wavevectors
 from dustgen.wph.kernels import multiplicity, squared_modulus
 from dustgen.wph.wavelets import Shape
 
-SECTORS = 6
+SECTORS = 12
 PRIOR_MODES = 24
 """A sector's covariance is drawn towards its ring's with the weight of this many modes."""
 ROLL_OFF = 1.3
@@ -29,15 +29,21 @@ def ring_edges(side: int, per_octave: int) -> Tensor:
 
 
 class Rings:
-    """Means over rings of the half plane of `rfft2`."""
+    """Means over rings of the half plane of `rfft2`, each cut into some sectors."""
 
-    def __init__(self, shape: Shape, edges: Tensor, device: torch.device) -> None:
-        k = wavenumbers(shape, half=True, device=device)
-        self.index = torch.bucketize(k, edges.to(device))
+    def __init__(self, shape: Shape, edges: Tensor, device: torch.device, sectors: int = 1) -> None:
+        ky, kx = wavevectors(shape, half=True, device=device)
+        k, self.sectors = torch.hypot(ky, kx), sectors
+        self.ring, self.turn = torch.bucketize(k, edges.to(device)), torch.atan2(ky, kx) * sectors / math.pi
+        self.index = self.cells((self.turn + 1e-6).round())
         self.share = multiplicity(shape[1], k).float().expand_as(k)
-        self.size = len(edges) + 1
+        self.size = (len(edges) + 1) * sectors
         self.modes = self._sum(self.share)
         self.k = self.mean(k.float())
+
+    def cells(self, turn: Tensor) -> Tensor:
+        """The cell of each mode's ring that lies some whole number of sectors from the x axis."""
+        return self.ring * self.sectors + turn.long() % self.sectors
 
     def mean(self, values: Tensor) -> Tensor:
         """(..., y, x) to (..., ring); 0 for a ring with no modes."""
@@ -75,7 +81,7 @@ class Colour:
             power = rings.power(spectrum / self.amplitude(shape))[:, used]
             self.levels = self.levels + 0.5 * power.clamp_min(1e-12).log().cpu().numpy()
             self.levels = np.maximum(self.levels, self.levels.max(1, keepdims=True) - 14)
-        self.covariance = self._covariance(spectrum / self.amplitude(shape), shape)
+        self.covariance = self.measure(maps)
 
     def amplitude(self, shape: Shape) -> Tensor:
         """The square root of each channel's isotropic power, (channel, y, x) over the half plane."""
@@ -92,29 +98,40 @@ class Colour:
 
     def root(self, shape: Shape, count: int) -> Tensor:
         """A square root of C(k) of the first channels, (channel, channel, y, x), which colours unit white noise."""
-        values, vectors = torch.linalg.eigh(self.covariance[:, :count, :count].cpu())
-        root = (vectors * values.clamp_min(0).sqrt()[:, None]) @ vectors.mT
+        root = matrix_power(self.covariance[:, :count, :count], 0.5)
         return self.lay_out(root, shape).mul_((self.amplitude(shape) * self.window(shape))[:count, None])
 
     def lay_out(self, matrices: Tensor, shape: Shape) -> Tensor:
-        """A matrix for each cell, as (row, column, y, x) over the half plane."""
-        return matrices.to(self.device, torch.float32).permute(1, 2, 0)[..., self._cells(shape)]
+        """A matrix for each cell as (row, column, y, x) over the half plane, interpolated in angle."""
+        cells = Rings(shape, self.edges, self.device, SECTORS)
+        table, turn = matrices.to(self.device, torch.float32).permute(1, 2, 0), cells.turn.floor()
+        return table[..., cells.cells(turn)].lerp_(table[..., cells.cells(turn + 1)], (cells.turn - turn).float())
 
-    def _cells(self, shape: Shape) -> Tensor:
-        ky, kx = wavevectors(shape, half=True, device=self.device)
-        ring = torch.bucketize(torch.hypot(ky, kx), self.edges.to(self.device)).clamp_min(1)
-        return ring * SECTORS + (torch.atan2(ky, kx) * SECTORS / math.pi + 1e-6).round().long() % SECTORS
-
-    def _covariance(self, white: Tensor, shape: Shape) -> Tensor:
-        cells, count = self._cells(shape).flatten(), (len(self.edges) + 1) * SECTORS
-        share = multiplicity(shape[1], self.edges).to(self.device).repeat(shape[0])
-        share[0] = 0
-        modes = white.flatten(1).to(torch.complex128)
-        sums = [share.new_zeros(len(modes), count).index_add_(1, cells, (m * modes.conj()).real * share) for m in modes]
+    def measure(self, maps: Tensor) -> Tensor:
+        """The whitened covariance (cell, channel, channel) of maps. The mean takes that of the largest scales."""
+        shape = (maps.shape[-2], maps.shape[-1])
+        cells = Rings(shape, self.edges, self.device, SECTORS)
+        white = rfft2(maps, norm="ortho") / self.amplitude(shape)[: len(maps)]
+        index, share, modes = cells.index.flatten(), cells.share.flatten(), white.flatten(1).to(torch.complex128)
+        empty = torch.zeros(len(modes), cells.size, dtype=torch.float64, device=self.device)
+        sums = [empty.index_add(1, index, (mode * modes.conj()).real * share) for mode in modes]
         totals = torch.stack(sums).permute(2, 0, 1).unflatten(0, (-1, SECTORS))
-        counts = torch.bincount(cells, share, count).view(-1, SECTORS, 1, 1)
+        counts = cells.modes.view(-1, SECTORS, 1, 1)
         ring = totals.sum(1, keepdim=True) / counts.sum(1, keepdim=True).clamp_min(1)
-        return ((totals + PRIOR_MODES * ring) / (counts + PRIOR_MODES)).flatten(0, 1)
+        covariance = (totals + PRIOR_MODES * ring) / (counts + PRIOR_MODES)
+        covariance[0] = covariance[1]
+        return covariance.flatten(0, 1).cpu()
+
+
+def isotropic(matrices: Tensor) -> Tensor:
+    """Matrices (cell, row, column) averaged over the sectors of each ring."""
+    return matrices.unflatten(0, (-1, SECTORS)).mean(1).repeat_interleave(SECTORS, 0)
+
+
+def matrix_power(matrices: Tensor, power: float) -> Tensor:
+    """A power of symmetric matrices, in which directions without variance stay without."""
+    values, vectors = torch.linalg.eigh(matrices)
+    return (vectors * torch.where(values > 1e-12, values**power, 0)[:, None]) @ vectors.mT
 
 
 class Filter:

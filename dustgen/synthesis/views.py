@@ -7,12 +7,15 @@ from dustgen.maps.polarisation import qu_to_eb
 from dustgen.synthesis.channels import Channels
 from dustgen.wph.kernels import modulus
 
+WEAK = 0.05
+"""A share of the mean square of Q or U."""
+
 
 class Views:
     """What users look at but the channels hide, standardised on the example (1, channel, y, x).
 
     In the first and the last band: each stretched field in its own unit, and P/I. Between those bands: the parts of
-    the last band's E and B that are not proportional to the first's.
+    the last band's E and B that are not proportional to the first's, and the turning of the angle.
     """
 
     def __init__(self, channels: Channels, example: Tensor, valid: Tensor) -> None:
@@ -21,8 +24,8 @@ class Views:
         self.stretched = [(b, f) for b in self.ends for f, s in enumerate(channels.stretches[b]) if s.kind != "linear"]
         self.decorrelates = bool(channels.pair) and channels.bands > 1
         self.any = bool(self.stretched) or self.decorrelates
-        if self.decorrelates:
-            first, last = (part[..., valid] for part in self._modes(channels.decode(example)[1]))
+        if self.decorrelates and (stokes := channels.decode(example)[1]) is not None:
+            first, last = (part[..., valid] for part in self._modes(stokes))
             first, last = first - first.mean(-1, keepdim=True), last - last.mean(-1, keepdim=True)
             self.slope = float((first * last).sum() / first.square().sum().clamp_min(1e-30))
         if self.any:
@@ -41,12 +44,18 @@ class Views:
             for band in self.ends:
                 polarised = modulus(torch.complex(*stokes[:, band].unbind(1)))
                 views.append(polarised / images[band * count + self.channels.intensity])
-        if self.decorrelates:
+            views += (stokes[:, 0] / images[self.channels.intensity][:, None]).unbind(1)
+        if stokes is not None and self.decorrelates:
             first, last = self._modes(stokes)
-            views += [*last.unbind(1), *(last - self.slope * first).unbind(1)]
+            views += [*last.unbind(1), *(last - self.slope * first).unbind(1), _turning(stokes)]
         return torch.stack(views, 1)
 
-    def _modes(self, stokes: Tensor | None) -> tuple[Tensor, ...]:
+    def _modes(self, stokes: Tensor) -> tuple[Tensor, ...]:
         """E and B (n, 2, y, x) in the first and in the last band."""
-        assert stokes is not None
         return torch.stack(qu_to_eb(*stokes[:, :: self.channels.bands - 1].unbind(2)), 2).unbind(1)
+
+
+def _turning(stokes: Tensor) -> Tensor:
+    """The sine of twice the turn between the first and last band, damped where polarisation is too weak to tell."""
+    (q0, u0), (q1, u1) = (band.unbind(1) for band in stokes[:, :: stokes.shape[1] - 1].unbind(1))
+    return (q0 * u1 - u0 * q1) / ((q0 * q0 + u0 * u0 + WEAK) * (q1 * q1 + u1 * u1 + WEAK)).sqrt()

@@ -56,26 +56,31 @@ def multiplicity(width: int, like: Tensor) -> Tensor:
 
 class _HalfSpectrum(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.shape = x.shape[-2:]
-        return torch.fft.rfft2(x)
+    def forward(ctx: Any, x: Tensor, size: Shape) -> Tensor:
+        ctx.shape, spectrum = x.shape[-2:], torch.fft.rfft2(x)
+        return spectrum if spectrum.shape[-2:] == size else _resized(spectrum, size, half=True)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return torch.fft.irfft2(grad * (1 / multiplicity(ctx.shape[1], grad)), s=ctx.shape, norm="forward")
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        height, width = ctx.shape
+        grad = grad * multiplicity(width, grad)[: grad.shape[-1]].reciprocal()
+        if grad.shape[-2:] != (height, width // 2 + 1):
+            grad = _resized(grad, (height, width // 2 + 1), half=True)
+        return torch.fft.irfft2(grad, s=ctx.shape, norm="forward"), None
 
 
-def half_transform(x: Tensor) -> Tensor:
-    """`rfft2`, not normalised, with an adjoint that stays in the half plane."""
-    return _HalfSpectrum.apply(x)
+def half_transform(x: Tensor, box: Shape | None = None) -> Tensor:
+    """`rfft2`, not normalised and cropped to a box of modes, with an adjoint that stays in the half plane."""
+    height, width = box or x.shape[-2:]
+    return _HalfSpectrum.apply(x, (height, width // 2 + 1))
 
 
 class _Modulus(Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
         # torch's complex abs is one fused pass on a GPU, but is not vectorised on a CPU.
-        size = z.abs() if z.is_cuda else z.real.square().addcmul_(z.imag, z.imag).sqrt_()
+        size = z.abs() if z.is_cuda else (z.real * z.real).addcmul_(z.imag, z.imag).sqrt_()
         ctx.save_for_backward(z, size.clamp_min_(TINY))
         return size
 
@@ -91,11 +96,34 @@ def modulus(z: Tensor) -> Tensor:
     return _Modulus.apply(z)
 
 
+class _Convolution(Function):
+    @staticmethod
+    def forward(ctx: Any, spectrum: Tensor, filters: Tensor) -> Tensor:
+        ctx.filters, ctx.shared = filters, spectrum.shape[-3] == 1
+        return torch.fft.ifft2(spectrum * filters, norm="forward")
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad = torch.fft.fft2(grad)
+        if not ctx.shared:
+            return grad.mul_(ctx.filters), None
+        total = grad[..., :1, :, :] * ctx.filters[0]
+        for index in range(1, len(ctx.filters)):
+            total.addcmul_(grad[..., index : index + 1, :, :], ctx.filters[index])
+        return total, None
+
+
+def convolve(spectrum: Tensor, filters: Tensor) -> Tensor:
+    """The maps (..., filter, y, x) of spectra (..., 1 or filter, y, x) under filters whose values are real."""
+    return _Convolution.apply(spectrum, filters)
+
+
 class _SquaredModulus(Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
         ctx.save_for_backward(z)
-        return z.real.square().addcmul_(z.imag, z.imag)
+        return (z.real * z.real).addcmul_(z.imag, z.imag)
 
     @staticmethod
     @once_differentiable
@@ -134,7 +162,7 @@ class _PowerMeans(Function):
     def forward(ctx: Any, m: Tensor) -> Tensor:
         ctx.save_for_backward(m)
         square = m * m
-        return torch.stack([m.mean((-2, -1)), square.mean((-2, -1)), square.square_().mean((-2, -1))], -1)
+        return torch.stack([m.mean((-2, -1)), square.mean((-2, -1)), square.mul_(square).mean((-2, -1))], -1)
 
     @staticmethod
     @once_differentiable

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fft import ifft2, irfft2
+from torch.fft import irfft2
 
 from dustgen.wph.fields import Weights
-from dustgen.wph.kernels import as_rows, gram, half_transform, modulus, multiplicity, power_means, resize
+from dustgen.wph.kernels import as_rows, convolve, gram, half_transform, modulus, multiplicity, power_means, resize
 from dustgen.wph.wavelets import PEAK, Shape, bump, cosines, fast_side, frequencies, support, wavelets
 
 SECTORS = 8
@@ -58,7 +58,7 @@ class Scattering:
 
     def __init__(self, shape: Shape, octaves: range, L: int, groups: Sequence[int], device: torch.device) -> None:
         self.shape, self.octaves, self.groups = shape, octaves, list(groups)
-        self._filters = [_make_filters(shape, j, L, device) for j in octaves]
+        self._filters = [_make_filters(shape, octaves[0], j, L, device) for j in octaves]
 
     def __call__(self, spectrum: Tensor, weights: Weights | None = None) -> list[Octave]:
         """Measure real maps from their full spectra (batch, channel, y, x), which should be roughly white."""
@@ -68,14 +68,14 @@ class Scattering:
             covariances = self._covariances(
                 spectrum, moduli, filters, None if weights is None else weights(j, filters.box)
             )
-            m = modulus(ifft2(_centred(spectrum, filters) * filters.wavelets, norm="forward"))
+            m = modulus(convolve(_centred(spectrum, filters), filters.wavelets))
             share = None if weights is None else weights(j, filters.grid)
             results.append(Octave(power_means(m, share), *covariances))
             if j + 1 in self.octaves:
                 if share is not None:
                     m = (m - (m * share).mean((-2, -1), keepdim=True)) * share.sqrt()
                 box = self._filters[len(results)].box
-                finer = resize(half_transform(m), box, half=True)[:, :, None] / math.prod(filters.grid)
+                finer = half_transform(m, box)[:, :, None]
                 moduli = finer if moduli is None else torch.cat([resize(moduli, box, half=True), finer], 2)
         return results
 
@@ -83,10 +83,9 @@ class Scattering:
         self, spectrum: Tensor, moduli: Tensor | None, filters: _Filters, share: Tensor | None
     ) -> tuple[Tensor | None, list[Tensor], Tensor | None]:
         half = spectrum[:, :, None, :, : filters.box[1] // 2 + 1]
-        if share is None:
-            rows = as_rows(half) * (filters.directions * filters.share)
-        else:
-            planes = torch.view_as_complex((as_rows(half) * filters.directions).unflatten(-1, (*half.shape[-2:], 2)))
+        rows = as_rows(half) * filters.directions
+        if share is not None:
+            planes = torch.view_as_complex((rows / filters.share).unflatten(-1, (*half.shape[-2:], 2)))
             rows = as_rows(half_transform(irfft2(planes, s=filters.box) * share.sqrt())) * filters.share
         rows, sectors = rows[:, :, None], None
         if moduli is not None:
@@ -110,7 +109,7 @@ def _centred(spectrum: Tensor, filters: _Filters) -> Tensor:
     return torch.stack([resize(spectrum.roll(centre, (-2, -1)), filters.grid) for centre in filters.centres], 2)
 
 
-def _make_filters(shape: Shape, j: int, L: int, device: torch.device) -> _Filters:
+def _make_filters(shape: Shape, first: int, j: int, L: int, device: torch.device) -> _Filters:
     quick = (fast_side(shape[0]), fast_side(shape[1]))
     grid = support(quick, j)
     box = shape if j == 0 else grid
@@ -130,8 +129,9 @@ def _make_filters(shape: Shape, j: int, L: int, device: torch.device) -> _Filter
     def paired(planes: Tensor) -> Tensor:
         return planes.float().flatten(-2).repeat_interleave(2, -1)
 
-    directions = paired(radial * cosines(ky, kx, L, L) ** (2 * L - 2))
-    band, sectors = paired(_flushed(radial * share)), paired(_flushed(fan)).T.contiguous()
+    directions = paired(radial * share * cosines(ky, kx, L, L) ** (2 * L - 2))
+    pixels = radial.new_tensor([math.prod(support(quick, finer)) for finer in range(first, j)])
+    band, sectors = paired(_flushed(radial * share) / pixels[:, None, None, None]), paired(_flushed(fan)).T.contiguous()
     return _Filters(
         grid, box, centres, _flushed(psi).to(torch.complex64), _flushed(directions), band, sectors, paired(share)
     )

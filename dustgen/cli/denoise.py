@@ -1,0 +1,44 @@
+"""`dustgen denoise`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from dustgen.cli.options import Device, Inputs, Output, Overwrite, Seed, noise_option, progress_bar, reads_maps
+
+
+@reads_maps
+def denoise(
+    inputs: Inputs,
+    output: Output,
+    noise: Annotated[
+        str | None,
+        typer.Option(metavar="RMS|FILE", help="The rms of white noise in a pixel: one, one per field or band, or a map."),
+    ] = None,
+    noise_samples: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Realisations of the noise, with or without the CMB.")
+    ] = None,
+    iterations: Annotated[int, typer.Option(metavar="K", help="The most steps of the descent.")] = 20,
+    draws: Annotated[int, typer.Option(metavar="N", help="Noisy copies measured at each step.")] = 8,
+    seed: Seed = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Find maps that have the statistics of noisy data once noise is added."""
+    from dustgen import synthesis
+    from dustgen.io import MAP_SUFFIXES, check_output, read_samples, write
+
+    check_output(output, overwrite, MAP_SUFFIXES)
+    data, began = inputs.read(), time.perf_counter()
+    level = noise_option(noise, inputs) if noise else None
+    samples = read_samples(noise_samples, data) if noise_samples else None
+    with progress_bar("Denoising") as progress:
+        options = {"iterations": iterations, "draws": draws, "seed": seed, "device": device}
+        clean = synthesis.denoise(data, level, noise_samples=samples, progress=progress, **options)
+    write(clean, output, overwrite)
+    initial, final = clean.provenance["loss"]
+    typer.echo(
+        f"{output}: denoised with seed {clean.provenance['seed']}; the mismatch with the data's statistics fell from "
+        f"{initial:.2g} to {final:.2g} ({time.perf_counter() - began:.1f} s)"
+    )

@@ -1,0 +1,124 @@
+"""Statistical denoising: maps that have the data's statistics once noise is added (Régaldo-Saint Blancard et al. 2021)."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fft import irfft2, rfft2
+
+from dustgen.errors import DustgenError
+from dustgen.maps import Maps
+from dustgen.maps.domain import Domain
+from dustgen.maps.noise import in_units_of, noise_levels
+from dustgen.runtime import Progress, generator, pick_device, pick_seed
+from dustgen.stats.scales import CORNER, Scales
+from dustgen.synthesis import cost
+from dustgen.synthesis.channels import Channels
+from dustgen.synthesis.model import checked_example
+from dustgen.synthesis.objective import Emphasis, ScatteringObjective
+from dustgen.synthesis.problem import Problem, solve
+from dustgen.synthesis.settings import whole_number
+from dustgen.synthesis.spectrum import Colour, Filter, isotropic, matrix_power
+from dustgen.version import __version__
+from dustgen.wph.wavelets import Shape, octave_count
+
+EMPHASIS = Emphasis(spectrum=3, anisotropy=0, perimeter=0, euler=0, decay=1)
+"""Noise hides the level sets and the finer anisotropy, and makes the spectrum harder to hold."""
+SPECTRUM_DRAWS = 16
+LEAST_SIGNAL = 1e-3
+"""The signal is taken to have at least this share of the data's power."""
+
+
+def denoise(
+    data: Maps,
+    noise: Any = None,
+    *,
+    noise_samples: Maps | None = None,
+    iterations: int = 20,
+    draws: int = 8,
+    seed: int | None = None,
+    device: str | torch.device = "auto",
+    progress: Progress | None = None,
+) -> Maps:
+    """Maps with the auto and cross statistics that the data would have without their noise.
+
+    They follow the data where the signal is strong and only its statistics elsewhere, so they can be a model's example.
+
+    Parameters
+    ----------
+    noise
+        The rms of white noise in a pixel: one value, one per band or field, an array (band, field), or maps of it.
+    noise_samples
+        In its place, realisations of any noise whose sign is as likely either way. The CMB may count as noise.
+    draws
+        How many noisy copies are measured at each step. Half have the noise of the others with its sign reversed.
+    """
+    data, device, seed = checked_example(data), pick_device(device), pick_seed(seed)
+    iterations, draws = whole_number("iterations", iterations, 0), whole_number("draws", draws, 2)
+    stack = _noise_stack(data, noise, noise_samples, max(SPECTRUM_DRAWS, draws // 2), seed)
+    cost.check_fits(cost.estimate("default", draws * data.sizes[1] * data.sizes[2], data.shape, iterations, device))
+    domain = Domain.of(data, device)
+    channels = Channels(data, domain, linear=True)
+    noises = _noise_channels(stack, channels, domain)
+    whole = Domain.from_mask(np.ones(domain.shape, bool), periodic=True, device=device)
+    J = max(1, octave_count(domain.shape) - 1)
+    objective = ScatteringObjective(channels, whole, Scales(0, CORNER, ""), domain.shape, J, 4, EMPHASIS, rings=3)
+    estimate, root = _signal_filters(objective.colour, noises, domain.shape)
+    objective.root, origin = root, irfft2(estimate(rfft2(objective.example)), s=domain.shape)
+    added = torch.cat([noises[: draws // 2], -noises[: draws // 2]])
+    problem = Problem(
+        lambda u: objective.measure(origin + objective.step(u) + added).mean(0, keepdim=True),
+        objective.target,
+        lambda u: channels.inverse(origin + objective.step(u)),
+    )
+    maps, losses = solve(objective, problem, iterations, progress=progress)
+    values = np.full(data.sizes, np.nan, data.data.dtype)
+    channels.store(maps[(..., *domain.box)], values[(..., *domain.source)])
+    values[..., ~data.valid] = np.nan
+    settings = {"task": "denoise", "iterations": iterations, "draws": len(added)}
+    provenance = {"version": __version__, "seed": seed, "settings": settings, "example_hash": data.digest()}
+    return data.replace(data=values, provenance=provenance | {"loss": losses[0].tolist()}, notes=())
+
+
+def _noise_stack(data: Maps, level: Any, noise: Maps | None, count: int, seed: int) -> np.ndarray:
+    """Up to `count` realisations of the noise, (n, band, field, y, x)."""
+    if (level is None) == (noise is None):
+        raise DustgenError("describe the noise in one way: by its rms (--noise), or by realisations (--noise-samples)")
+    if noise is None:
+        rms = noise_levels(level, data)
+        if not (np.broadcast_to(rms, data.sizes[1:])[..., data.valid] >= 0).all():
+            raise DustgenError("the noise level is negative or missing where the data are valid: mask those pixels")
+        return torch.randn(count, *data.sizes[1:], generator=generator(seed)).numpy() * rms
+    same_pixels = np.isclose(noise.pixel_size or data.pixel_size or 1, data.pixel_size or noise.pixel_size or 1, 0.01)
+    if (noise.sizes[1:], noise.fields) != (data.sizes[1:], data.fields) or not same_pixels:
+        raise DustgenError(f"the noise is {noise!r} and the data {data!r}: their grids, bands and fields must match")
+    noise = in_units_of(data, noise[:count])
+    if not noise.valid[data.valid].all():
+        raise DustgenError("the noise realisations have invalid pixels where the data are valid: mask them in both")
+    return noise.data
+
+
+def _noise_channels(stack: np.ndarray, channels: Channels, domain: Domain) -> Tensor:
+    """What noise adds to the channels. It is zero in holes and padding, where the data are filled smoothly."""
+    scaled = torch.tensor(stack / channels.units[..., None, None], dtype=torch.float32, device=domain.valid.device)
+    grid = scaled.new_zeros(*scaled.shape[:3], *domain.shape)
+    grid[(..., *domain.box)] = scaled[(..., *domain.source)]
+    grid = grid.where(domain.valid, 0)
+    return channels.forward(grid) - channels.forward(torch.zeros_like(grid[:1]))
+
+
+def _signal_filters(colour: Colour, noises: Tensor, shape: Shape) -> tuple[Filter, Filter]:
+    """The square root of the joint Wiener filter, which leaves the data with the signal's covariance, and a root of that.
+
+    Where the data are white, the signal is a matrix whose eigenvalues are shares of the power.
+    """
+    count, amplitude = noises.shape[1], colour.amplitude(shape)[: noises.shape[1]]
+    total = isotropic(colour.covariance[:, :count, :count])
+    noise = isotropic(torch.stack([colour.measure(draw) for draw in noises]).mean(0))
+    root, inverse_root = matrix_power(total, 0.5), matrix_power(total, -0.5)
+    shares, axes = torch.linalg.eigh(inverse_root @ (total - noise) @ inverse_root)
+    kept = (axes * shares.clamp(LEAST_SIGNAL, 1).sqrt()[:, None]) @ axes.mT
+    estimate = colour.lay_out(root @ kept @ inverse_root, shape) * amplitude[:, None] / amplitude
+    estimate[..., 0, 0] = torch.eye(count)
+    return Filter(estimate), Filter(colour.lay_out(root @ kept, shape) * amplitude[:, None])

@@ -1,0 +1,179 @@
+"""The parametrisation of a descent in which given maps, pixels or scales stay as they are."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy.ndimage import distance_transform_edt
+from torch import Tensor
+from torch.fft import fft2, ifft2, irfft2, rfft2
+from torch.nn.functional import avg_pool2d
+
+from dustgen.maps.beams import beam_transfer
+from dustgen.maps.domain_fill import fill
+from dustgen.maps.fourier import wavenumbers
+from dustgen.synthesis.channels import Channels
+from dustgen.synthesis.given import Given
+from dustgen.synthesis.objective import ScatteringObjective
+from dustgen.synthesis.problem import Problem
+from dustgen.synthesis.spectrum import Colour, Filter
+from dustgen.wph.kernels import resize
+from dustgen.wph.wavelets import frequencies
+
+TAPER = 3.0
+"""Steps fade in over this many pixels from a held one."""
+LEAST_TRANSFER = 0.5
+"""Under a wider beam, the modes that keep this much of their amplitude are held."""
+
+
+class Hold:
+    """Conditions Gaussian draws on what is given, and keeps the descent from changing it.
+
+    Brightness is divided by `gain`, which brings the given intensity to the example's level, so that polarisation
+    comes out in proportion.
+    """
+
+    def __init__(self, given: Given, channels: Channels, objective: ScatteringObjective) -> None:
+        self.given, self.channels, self.objective = given, channels, objective
+        values = torch.tensor(given.values / channels.units[..., None, None], device=objective.device).float()[None]
+        self.gain = self._gain(values)
+        self.values, self.known = (values / self.gain).nan_to_num(), values.isfinite()
+        self.present = self.known.any(-1, keepdim=True).any(-2, keepdim=True)
+        self.scales = _LargeScales(given, objective.device) if given.large_scales else None
+        self.taper = None if self.scales else _taper(given, objective.device)
+        self.rows = self.present.flatten().nonzero()[:, 0]
+        self.regression = None if given.present.all() else Filter(self._regression())
+        self.whole_maps = not given.holes and not given.large_scales
+
+    def problem(self, origin: Tensor, target: Tensor) -> Problem:
+        """The descent from Gaussian channels (n, channel, y, x) towards some statistics."""
+        channels, objective = self.channels, self.objective
+        drawn = channels.inverse(origin)
+        observed = self._completed(drawn)
+        start = self._impose(drawn, observed)
+        if self.regression:
+            surprise = (channels.variables(start) - channels.variables(drawn))[:, self.rows]
+            start = self._impose(channels.inverse(origin + _filtered(self.regression, surprise)), observed)
+        x = channels.forward(start)
+        if self.taper is not None and self.given.present.all():
+            share = 1 - self.known.float().mean()
+            target = objective.shifted(objective.measure(x), share * (target - objective.measure(origin)))
+        base, seen = channels.inverse(x), self._equaliser(x)
+
+        def maps(u: Tensor) -> Tensor:
+            return start + self._free(channels.inverse(x + self._step(u)) - base)
+
+        def finish(u: Tensor) -> Tensor:
+            result = self._impose(maps(u), observed) if self.scales else maps(u)
+            return (result * self.gain)[..., : self.given.shape[0], : self.given.shape[1]]
+
+        return Problem(lambda u: objective.measure(seen(channels.forward(maps(u)))), target, finish)
+
+    def _gain(self, values: Tensor) -> Tensor:
+        channels, gain = self.channels, values.new_ones(len(self.channels.fields), 1, 1)
+        if channels.intensity is not None:
+            intensity = values[0, :, channels.intensity]
+            level = channels.example[0, :, channels.intensity].flatten(1).log().mean(1)
+            offset = (intensity.where(intensity > 0, torch.nan).log().nanmean((1, 2)) - level).nanmean()
+            gain[[name in tuple("IQUEB") for name in channels.fields]] = offset.nan_to_num().exp()
+        return gain
+
+    def _regression(self) -> Tensor:
+        """The Gaussian mean of the channels given the held variables, (channel, held variable, y, x)."""
+        root = self.objective.colour.root(self.given.grid, self.objective.count).permute(2, 3, 0, 1).double()
+        held = self.channels.unmixing[self.rows].double() @ root
+        covariance = held @ held.mT
+        diagonal = covariance.diagonal(dim1=-2, dim2=-1)
+        diagonal.mul_(1 + 1e-9).add_(1e-24)
+        return torch.linalg.solve(covariance, held @ root.mT).permute(3, 2, 0, 1).float()
+
+    def _completed(self, drawn: Tensor) -> Tensor:
+        """The given maps on their own grid, with the draw in their holes, bent to meet them."""
+        drawn = self.scales.blur(drawn) if self.scales else drawn
+        stretched = self.channels.stretch(drawn)
+        gaps = (self.channels.stretch(self.values) - stretched).where(self.known, 0)
+        for band, field in zip(*self.given.present.nonzero(), strict=True):
+            if not self.known[0, band, field].all():
+                gaps[:, band, field] = fill(gaps[:, band, field], self.known[0, band, field])
+        return torch.where(self.known, self.values, self.channels.unstretch(stretched + gaps))
+
+    def _impose(self, maps: Tensor, observed: Tensor) -> Tensor:
+        """Maps changed to agree with what is held. Large scales are approached under the stretch, to stay positive."""
+        if not self.scales:
+            return torch.where(self.present, observed, maps)
+        stretch, wanted = self.channels.stretch, self.scales.lift(observed, sharpen=True)
+        for _ in range(6):
+            gap = stretch(wanted) - stretch(self.scales.part(maps))
+            maps = self.channels.unstretch(stretch(maps) + self.present * gap.where(~self.channels.logs, gap.clamp(-1, 1)))
+        return maps + self.present * (wanted - self.scales.part(maps))
+
+    def _free(self, change: Tensor) -> Tensor:
+        """The part of a change of the maps that is allowed."""
+        return change - self.present * self.scales.part(change) if self.scales else change * self.taper
+
+    def _step(self, u: Tensor) -> Tensor:
+        """Where whole maps are held, steps have the conditional covariance."""
+        step = self.objective.step(u)
+        if self.regression and self.whole_maps:
+            held = torch.einsum("vc,ncyx->nvyx", self.channels.unmixing[self.rows], step)
+            return step - _filtered(self.regression, held)
+        return step
+
+    def _equaliser(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """A filter that gives a held map the example's spectrum.
+
+        All channels are measured through it, so that they keep the example's correlations with a sky that has
+        more or less power.
+        """
+        held = [c for c, source in enumerate(self.channels.sources) if self.given.present.flat[source]]
+        if not self.whole_maps or not held:
+            return lambda values: values
+        colour, shape = self.objective.colour, self.given.grid
+        ratio = colour.amplitude(shape)[held[0]] / Colour(x[0, held[:1]], colour.highest).amplitude(shape)[0]
+        ratio = ratio.clamp(1 / 3, 3)
+        ratio[0, 0] = 1
+        return lambda values: irfft2(rfft2(values) * ratio, s=shape)
+
+
+class _LargeScales:
+    """The modes that coarser or smoother maps hold. A coarse pixel is the mean of the fine ones within it."""
+
+    def __init__(self, given: Given, device: torch.device) -> None:
+        coarse = (given.values.shape[-2], given.values.shape[-1])
+        self.zoom, self.grid = given.zoom, given.grid
+        k = wavenumbers(coarse, device=device)
+        self.beam = beam_transfer(k, given.beam).float()
+        ky, kx = frequencies(self.grid, coarse, device)
+        window = math.prod(sum(torch.exp(1j * k * i) for i in range(self.zoom)) / self.zoom for k in (ky, kx))
+        self.inverse = (((k <= given.highest) & (self.beam >= LEAST_TRANSFER)) / window).to(torch.complex64)
+
+    def blur(self, maps: Tensor) -> Tensor:
+        """Fine maps as the given ones would show them."""
+        return ifft2(fft2(self._pooled(maps)) * self.beam).real
+
+    def lift(self, coarse: Tensor, *, sharpen: bool = False) -> Tensor:
+        """The smoothest fine maps that have the held modes of coarse ones; `sharpen` undoes the beam."""
+        response = self.inverse / self.beam.clamp_min(LEAST_TRANSFER) if sharpen else self.inverse
+        return ifft2(resize(fft2(coarse, norm="forward") * response, self.grid), norm="forward").real
+
+    def part(self, maps: Tensor) -> Tensor:
+        """The held part of fine maps."""
+        return self.lift(self._pooled(maps))
+
+    def _pooled(self, maps: Tensor) -> Tensor:
+        return avg_pool2d(maps.flatten(1, 2), self.zoom).unflatten(1, maps.shape[1:3])
+
+
+def _filtered(matrices: Filter, maps: Tensor) -> Tensor:
+    return irfft2(matrices(rfft2(maps)), s=maps.shape[-2:])
+
+
+def _taper(given: Given, device: torch.device) -> Tensor:
+    """0 on held pixels, rising to 1 away from them, (band, field, y, x)."""
+    free, pad = np.isnan(given.values), math.ceil(TAPER)
+    taper = np.ones(free.shape, np.float32)
+    for index in zip(*given.present.nonzero(), strict=True):
+        distance = distance_transform_edt(np.pad(free[index], pad, mode="wrap"))[pad:-pad, pad:-pad]
+        taper[index] = np.sin(np.minimum(distance / TAPER, 1) * math.pi / 2)
+    return torch.tensor(taper, device=device)
