@@ -88,7 +88,9 @@ def _usual(data: Channels, name: str) -> Source:
 def _given(data: Channels, name: str, values: ArrayLike) -> Source:
     spectrum = real_values(values).astype(float)
     if spectrum.shape != (len(data.bands),) or not np.isfinite(spectrum).all() or not spectrum.any():
-        raise DustgenError(f"the spectrum of {name} is {values}: give one number for each of {len(data.bands)} bands")
+        raise DustgenError(
+            f"the spectrum of {name} is {spectrum.tolist()}: give one number for each of {len(data.bands)} bands"
+        )
     return Source(name, data.scale[:, 0] * data.scale.new_tensor(spectrum), True, data.maps.units[0])
 
 

@@ -10,7 +10,7 @@ from dustgen.separation.blind.matching import Match, expand
 from dustgen.separation.gibbs.model import Model
 
 SINGULAR = 1e-7
-MEASURED = 0.005
+MEASURED = 0.01
 """A gain or shift is freed by default only if the data then measure every one to this fraction."""
 
 

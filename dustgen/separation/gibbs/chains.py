@@ -42,7 +42,7 @@ class Chains:
         self.holes_every = round(1 / min(max(3 * float((~self.patch.observed).double().mean()), 1 / 8), 1))
         completion.repeat(count)
         self.measure()
-        self.z = 1.5 * normal(self.z, self.random)
+        self.z = 1.5 * normal(self.x, self.random)
 
     def measure(self) -> None:
         """Fit the coordinates of the Hamiltonian steps to the place where the first chain stands."""

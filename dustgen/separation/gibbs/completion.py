@@ -74,7 +74,8 @@ class Completion:
             return (a * b).sum((1, 2, 3, 4), keepdim=True)
 
         residual = patch.apply(precision, mock - maps).mul_(hole)
-        direction, previous, gains = torch.zeros_like(maps), maps.new_ones(()), []
+        direction, previous = torch.zeros_like(maps), maps.new_ones(())
+        gains: list[float] = []
         while len(gains) < 5 or sum(gains[-5:]) > TOLERANCE * int(hole.sum()):
             smoothed = patch.apply(covariance, residual).mul_(hole)
             size = dot(residual, smoothed).clamp(min=1e-300)

@@ -66,12 +66,11 @@ def gibbs(
     data.flat("gibbs")
     if not all(isinstance(n, int) and n >= least for n, least in ((chains, 1), (draws, 20), (thin or 1, 1))):
         raise DustgenError(f"got {chains} chains, {draws} draws and thin={thin}: give at least 1, 20 and 1")
-    named = (listed(free), dotted(fixed, "fixed"), [], dotted(bounds, "bounds"), dotted(priors, "priors"))
-    groups = Settings(components, dotted(nu0, "nu0"), *named, False, None).problems(data)
+    held, limits = dotted(fixed, "fixed"), (dotted(bounds, "bounds"), dotted(priors, "priors"))
+    groups = Settings(components, dotted(nu0, "nu0"), listed(free), held, [], *limits, False, None).problems(data)
     asked = Freedom(varying, *(band_indices(data, x) for x in (gains, shifts, offsets)))
-    max((problem.model for _, problem in groups), key=lambda sky: len(sky.parameters)).check_names(
-        listed(varying or ())
-    )
+    widest = max((problem.model for _, problem in groups), key=lambda sky: len(sky.parameters))
+    widest.check_names(listed(varying or ()))
     patches = [Patch.of(data, fields, ell_edges) for fields, _ in groups]
     models = [asked.models(data, *group, patch) for group, patch in zip(groups, patches, strict=True)]
     random, summaries = generator(seed, device=data.values.device), []
@@ -117,22 +116,21 @@ def _diagnosed(samples: dict[str, Tensor]) -> dict[str, Any]:
 def _result(data: Channels, summaries: list[tuple[list[int], Summary]], draws: int) -> Separation:
     """Where there is intensity too, names of samples from the polarised fields end in them, as "gain.QU"."""
     layers: list[dict[str, Tensor]] = [{}, {}, {}]
-    parts, samples, parameters, diagnostics = {}, {}, {}, {}
+    parts = {part.name: part for _, summary in summaries for part in summary.model.sky.components}
+    samples: dict[str, Tensor] = {}
+    parameters: dict[str, Tensor] = {}
+    diagnostics: dict[str, Any] = {}
     flag = torch.where(data.valid, GOOD, BAD_INPUT).repeat(len(data.maps.fields), 1, 1)
     for index, (fields, summary) in enumerate(summaries):
         model, patch = summary.model, summary.patch
-        parts |= {part.name: part for part in model.sky.components}
         for layer, maps in zip(layers, (*summary.maps(), summary.emission()), strict=True):
             for name, x in maps.items():
                 blank = x.new_full((*x.shape[:-3], *flag.shape), torch.nan if "." in name else 0.0)
                 blank = blank.where(data.valid, torch.nan)
                 layer.setdefault(name, blank)[..., fields, :, :] = cropped(x, patch.domain, data.valid)
-        drawn, suffix, every = (
-            summary.samples(),
-            f".{''.join(patch.fields)}" * (index > 0),
-            len(summary.traces) // draws,
-        )
-        report = _diagnosed(drawn) | {"sweeps": len(summary.traces), "varying": list(model.varying)}
+        drawn, every = summary.samples(), len(summary.traces) // draws
+        suffix = f".{''.join(patch.fields)}" if index else ""
+        report: dict[str, Any] = _diagnosed(drawn) | {"sweeps": len(summary.traces), "varying": list(model.varying)}
         for kind in ("gains", "shifts", "offsets"):
             report[f"free {kind}"] = [data.bands[band].freq for band in getattr(model, kind)]
         if not report["largest R-hat"] < RHAT_LIMIT:
@@ -145,12 +143,12 @@ def _result(data: Channels, summaries: list[tuple[list[int], Summary]], draws: i
         parameters["ell_edges"] = patch.edges[: summary.bins + 1]
     means, errors, emission = layers
     spectral = {name: x for name, x in means.items() if name not in parts}
+    units = {name: SPECTRAL_UNITS.get(name.partition(".")[2]) for name in spectral}
     return make_result(
         data,
         {name: means[name] for name in parts},
         emission,
-        units={name: SPECTRAL_UNITS.get(name.partition(".")[2]) for name in spectral}
-        | {k: p.unit for k, p in parts.items()},
+        units=units | {name: part.unit for name, part in parts.items()},
         pivots={name: part.nu0 for name, part in parts.items()},
         spectral=spectral,
         errors=errors,

@@ -75,7 +75,8 @@ class Summary:
 
     def emission(self) -> dict[str, Tensor]:
         """What each component, and the offsets, add to the data on average: (band, field, y, x) in µK_RJ."""
-        patch, parts = self.patch, {}
+        patch = self.patch
+        parts: dict[str, Tensor] = {}
         for name, maps in zip(self.model.columns, patch.smoothed(self._mean("emission")), strict=True):
             owner = name.split(".")[0]
             parts[owner] = parts.get(owner, 0) + maps
