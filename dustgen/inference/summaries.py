@@ -107,7 +107,7 @@ def _spectra(maps: Tensor, observer: Observer, kinds: Sequence[str] | None, ells
     used = sorted(set("".join(kinds)))
     pairs = [
         (used.index(a) * count + i, used.index(b) * count + j)
-        for a, b in kinds
+        for a, b in map(tuple, kinds)
         for i, j in itertools.product(range(count), repeat=2)
         if i <= j or a != b
     ]

@@ -4,8 +4,11 @@ A block is renamed into place when it is whole, so the names in the folder are t
 block is full, the last too, so that no block depends on how many realisations were asked for.
 """
 
+import functools
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +17,12 @@ import numpy as np
 from filelock import FileLock
 
 from dustgen.errors import DustgenError
+from dustgen.io.hdf5 import open_hdf5
 from dustgen.io.output import PathLike, atomic_output, check_output
+from dustgen.io.reader import read
+from dustgen.io.source import Request, reading
 from dustgen.maps import LazyMaps, Maps
+from dustgen.maps.core import to_five_axes
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -128,44 +135,30 @@ def read_ensemble(folder: PathLike, *, partial: bool = False) -> Maps:
             f"{folder} is incomplete: {manifest.count(missing)} of its {manifest.n} realisations are missing, from "
             f"number {missing[0]}. Run `dustgen generate` on it again with -n {manifest.n}"
         )
-    blocks = _Blocks(folder, manifest)
-    template = _read_block(folder, manifest, 0)[:1].replace(provenance={**manifest.origin, "start": 0})
-    return LazyMaps(template, missing[0] if missing else manifest.n, blocks.load)
+    with _damage():
+        template = read(block_path(folder, 0))[:1].replace(provenance={**manifest.origin, "start": 0})
+    return LazyMaps(template, missing[0] if missing else manifest.n, functools.partial(_load, folder, manifest))
 
 
-@dataclass
-class _Blocks:
-    """Reads runs of realisations, keeping the last file that it opened."""
-
-    folder: Path
-    manifest: Manifest
-    last: tuple[int, Maps] | None = None
-
-    def load(self, start: int, stop: int) -> np.ndarray:
-        size = self.manifest.block
-        firsts = range(start - start % size, stop, size)
-        return np.concatenate([self._open(first)[max(start - first, 0) : stop - first].data for first in firsts])
-
-    def _open(self, first: int) -> Maps:
-        last = self.last
-        if last is None or last[0] != first:
-            last = self.last = first, _read_block(self.folder, self.manifest, first)
-        return last[1]
+def _load(folder: Path, manifest: Manifest, start: int, stop: int) -> np.ndarray:
+    """A run of realisations. No more of a block is read than is asked for, so that shuffled access is cheap."""
+    parts = []
+    for first in range(start - start % manifest.block, stop, manifest.block):
+        path, expected = block_path(folder, first), {**manifest.origin, "start": first}
+        with _damage(), reading(path):
+            source = open_hdf5(Request(path))
+            if source.shape[0] != manifest.block or not expected.items() <= source.provenance.items():
+                raise DustgenError(f"it is not the block that {MANIFEST} describes")
+            parts.append(to_five_axes(source.load(slice(max(start - first, 0), stop - first)), source.axes or ()))
+    return np.ascontiguousarray(np.concatenate(parts))
 
 
-def _read_block(folder: Path, manifest: Manifest, start: int) -> Maps:
-    from dustgen.io import read
-
-    path = block_path(folder, start)
-    remedy = "delete it, and run `dustgen generate` on the folder again"
+@contextmanager
+def _damage() -> Iterator[None]:
     try:
-        maps = read(path)
+        yield
     except DustgenError as error:
-        raise DustgenError(f"a block of the ensemble is damaged ({error}): {remedy}") from None
-    expected = {**manifest.origin, "start": start}
-    if len(maps) != manifest.block or any(maps.provenance.get(key) != value for key, value in expected.items()):
-        raise DustgenError(f"{path} is not the block that {MANIFEST} describes: {remedy}")
-    return maps
+        raise DustgenError(f"{error}: delete it, and run `dustgen generate` on the folder again") from None
 
 
 def _check_same(folder: Path, found: Manifest, wanted: Manifest) -> None:

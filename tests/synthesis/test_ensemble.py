@@ -56,6 +56,13 @@ def test_a_folder_reads_as_the_samples_of_its_model(model, whole):
     assert np.array_equal(np.concatenate([block.data for block in maps.blocks(5)]), expected.data)
 
 
+def test_the_axes_of_a_bare_example_survive(tmp_path):
+    array = dustgen.simulate(16, [217, 353], seed=0).data[0].swapaxes(0, 1)
+    model = dustgen.Model(dustgen.Maps(array, fields="IQU", freqs=[217, 353]), iterations=1, device="cpu")
+    generate_ensemble(model, 8, tmp_path, seed=0, batch=8)
+    assert np.array_equal(dustgen.read(tmp_path).to_array(), model.sample(8, 0, batch=8).to_array())
+
+
 def test_a_larger_n_extends_and_a_smaller_one_takes_nothing_away(model, whole, tmp_path):
     generate_ensemble(model, 3, tmp_path, seed=7, batch=4)
     before = stamps(tmp_path)
