@@ -4,13 +4,12 @@ Intensity and B are each fitted with and without 5 GHz, with the synchrotron cur
 whose true curvature is 0 and 0.15. The data have no noise added, as the paper's errors imply.
 """
 
-import argparse
 import itertools
-import sys
 import time
 from collections.abc import Callable
 
 import numpy as np
+import study
 import torch
 
 import dustgen
@@ -145,10 +144,8 @@ def report(claim: str, values: np.ndarray, pixels: str, paper: str, test: Callab
     return bool(agrees[judged].all())
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="500 draws a chain in place of 2000")
-    parser.add_argument("--device", default="cpu")
+def main() -> None:
+    parser = study.options(__doc__)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     options = {"posterior": True, "draws": 500 if arguments.quick else 2000}
@@ -161,11 +158,14 @@ def main() -> int:
     print(f"{'paper':>56}", *(f"{name:>11}" for name in PIXELS))
     passed = [report(*row) for row in claims(fits)]
     rhat, ess = (np.array([result[name].data for result, _ in fits.values()]) for name in ("rhat", "ess"))
-    print(f"\n{sum(passed)} of {len(passed)} claims hold.")
-    print(f"{rhat.size} fits: largest R-hat {rhat.max():.4f} (limit 1.01), least ESS {ess.min():.0f}")
-    print(f"{wall:.0f} s (limit 600), {cpu:.0f} s of CPU")
-    return int(not (all(passed) and rhat.max() < 1.01 and wall < 600))
+    print()
+    with study.Table() as table:
+        table.check("claims that hold", str(len(passed)), str(sum(passed)), all(passed))
+        table.check(f"largest R-hat of {rhat.size} fits", "< 1.01", f"{rhat.max():.4f}", rhat.max() < 1.01)
+        table.show("least effective sample size", f"{ess.min():.0f}")
+        table.within("seconds", wall, high=600)
+        table.show("CPU seconds", cpu)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

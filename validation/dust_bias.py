@@ -5,11 +5,10 @@ dust is, in turn: Gaussian with one spectrum, as forecasts often take it; dustge
 independent clouds, which are the truth that the other two try to predict. All three get the same CMB and noise.
 """
 
-import argparse
 import math
-import sys
 
 import numpy as np
+import study
 import torch
 
 import dustgen
@@ -52,11 +51,8 @@ def excess(dust: dustgen.Maps, scale: float, device: str) -> tuple[np.ndarray, n
     return ell, found - b_power(sky.truth["cmb"])[1]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="8 skies of 64² in place of 64 of 128²")
-    parser.add_argument("--device", default="auto")
-    arguments = parser.parse_args()
+def main() -> None:
+    arguments = study.options(__doc__).parse_args()
     (count, size), device = (8, 64) if arguments.quick else (64, 128), arguments.device
     clouds = dustgen.simulate(size, FREQS, seed=0, n=count + 1, device=device)
     example, scale = clouds[0], math.sqrt(DUST / dust_power(clouds[0]))
@@ -76,15 +72,12 @@ def main() -> int:
         columns = np.column_stack([x / lensing, mimic]).T
         print(f"{name:24}", *(f"{f'{c.mean():.2f} ± {c.std(ddof=1):.2f}':>16}" for c in columns))
     bias, error = [x.mean() for x in r], [x.std(ddof=1) / math.sqrt(count) for x in r]
-    checks = {
-        "Gaussian dust with one spectrum leaves no bias (within 3σ)": abs(bias[0]) < 3 * error[0],
-        "dustgen's dust leaves one (beyond 3σ)": bias[1] > 3 * error[1],
-        "dustgen's bias is within a factor of 2 of the clouds'": 0.5 < bias[1] / bias[2] < 2,
-    }
-    for claim, passed in checks.items():
-        print(f"{claim}: {'ok' if passed else 'FAILS'}")
-    return int(not all(checks.values()))
+    print()
+    with study.Table() as table:
+        table.within("bias with Gaussian dust of one spectrum, in σ", bias[0] / error[0], -3, 3)
+        table.within("bias with dustgen's dust, in σ", bias[1] / error[1], low=3)
+        table.within("bias with dustgen's dust over that with the clouds", bias[1] / bias[2], 0.5, 2)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -4,10 +4,8 @@ This is simulation-based calibration (Talts et al. 2018). The amplitudes' ranges
 faint and held by their bounds. The Jeffreys prior is drawn by rejection, from finite differences of the emission.
 """
 
-import argparse
-import sys
-
 import numpy as np
+import study
 import torch
 from scipy.stats import kstest
 
@@ -74,26 +72,22 @@ def ranks(fields: str, bounds: dict, options: dict, count: int, seed: int, devic
     return found, int((result["flag"].data[0, 0, 0] > 0).sum())
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="200 pixels a case in place of 2000")
+def main() -> None:
+    parser = study.options(__doc__)
     parser.add_argument("--case", type=int, choices=range(len(CASES)), help="run this case alone")
-    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    count, limit, failed = 200 if arguments.quick else 2000, 0.01 / sum(len(case[1]) for case in CASES.values()), False
-    print(f"{count} pixels a case. Kolmogorov-Smirnov p must exceed {limit:.1e}, which is 1% over all the parameters.")
-    print(f"{'':34}{'least p':>9}{'in 68%':>9}{'in 95%':>9}{'unconverged':>13}")
-    for seed, (name, case) in enumerate(CASES.items()):
-        if arguments.case in (None, seed):
-            found, unconverged = ranks(*case, count, seed, arguments.device)
-            least = min(kstest(x, "uniform").pvalue for x in found.values())
-            inside = (f"{np.mean(abs(np.concatenate([*found.values()]) - 0.5) < p / 2):8.1%}" for p in (0.68, 0.95))
-            print(
-                f"{name:34}{least:9.2g}", *inside, f"{unconverged:12}", "ok" if least > limit else "FAILS", flush=True
-            )
-            failed |= least <= limit
-    return int(failed)
+    count, limit = 200 if arguments.quick else 2000, 0.01 / sum(len(case[1]) for case in CASES.values())
+    print(f"{count} pixels a case. The limit on the Kolmogorov-Smirnov p is 1% over all the parameters.")
+    with study.Table() as table:
+        for seed, (name, case) in enumerate(CASES.items()):
+            if arguments.case in (None, seed):
+                found, unconverged = ranks(*case, count, seed, arguments.device)
+                table.within(f"{name}: least p", min(kstest(x, "uniform").pvalue for x in found.values()), low=limit)
+                distance = abs(np.concatenate([*found.values()]) - 0.5)
+                for level in (0.68, 0.95):
+                    table.show(f"  truths in the {level:.0%} interval", f"{np.mean(distance < level / 2):.1%}")
+                table.show("  pixels flagged", str(unconverged))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

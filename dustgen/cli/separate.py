@@ -1,12 +1,13 @@
 """`dustgen separate`."""
 
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from dustgen.cli.options import Device, Inputs, Output, Overwrite, Seed, progress_bar, reads_maps
+from dustgen.cli.options import Device, Inputs, Output, Overwrite, Seed, noise_option, progress_bar, reads_maps
 from dustgen.errors import DustgenError
 
 
@@ -65,7 +66,7 @@ def separate(
     if fix:
         _merge(options, {"fixed": dict(_fixed(text, inputs) for text in fix)})
     common: dict[str, Any] = {"instrument": instrument, "seed": seed, "device": device}
-    common["noise"] = _noise(noise, inputs) if noise else None
+    common["noise"] = noise_option(noise, inputs) if noise else None
     if misplaced := options.keys() & {*common, "method", "data", "progress"}:
         raise DustgenError(f"{min(misplaced)} is not an option of the method: give it on the command line")
     with progress_bar("Separating") as progress:
@@ -103,13 +104,6 @@ def _merge(options: dict[str, Any], more: dict[str, Any]) -> None:
             options[name] = value
 
 
-def _numbers(text: str) -> list[float] | None:
-    try:
-        return [float(item) for item in text.split(",")]
-    except ValueError:
-        return None
-
-
 def _map(path: str, inputs: Inputs) -> Any:
     from dustgen.io import read
 
@@ -118,18 +112,8 @@ def _map(path: str, inputs: Inputs) -> Any:
 
 def _fixed(text: str, inputs: Inputs) -> tuple[str, Any]:
     name, _, value = text.partition("=")
-    if not value or len(numbers := _numbers(value) or []) > 1:
+    if not value:
         raise DustgenError(f"cannot read --fix {text}: write NAME=NUMBER or NAME=FILE, as in dust.temperature=19.6")
-    return name, numbers[0] if numbers else _map(value, inputs)
-
-
-def _noise(text: str, inputs: Inputs) -> Any:
-    """Numbers, or rms maps laid out as the data are."""
-    from dustgen.io import read
-
-    if numbers := _numbers(text):
-        return numbers
-    if inputs.patch:
-        raise DustgenError("cutting a patch changes the noise per pixel: give --noise for the patch as numbers")
-    layout = {name: getattr(inputs, name) for name in ("fields", "freqs", "unit", "axes")}
-    return read(*text.split(","), **layout, keep_beams=True, plain=True)
+    with suppress(ValueError):
+        return name, float(value)
+    return name, _map(value, inputs)

@@ -10,8 +10,8 @@ from torch import Tensor
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps, units
 from dustgen.maps.beams import extra_width, match_beams
-from dustgen.maps.core import real_values
 from dustgen.maps.domain import is_periodic
+from dustgen.maps.noise import noise_levels
 from dustgen.sky.bands import Band, conversion
 
 
@@ -95,32 +95,9 @@ def rj_scale(maps: Maps, bands: tuple[Band, ...]) -> np.ndarray:
     return np.stack(columns, 1)
 
 
-def noise_levels(noise: Any, maps: Maps, bands: tuple[Band, ...]) -> np.ndarray:
-    """The rms per pixel in the unit of the maps, as (band, field, y, x) or (band, field, 1, 1)."""
-    count, fields = maps.sizes[1:3]
-    if isinstance(noise, Maps):
-        noise = _noise_maps(noise, maps, bands)
-    rms = real_values(noise).astype(float)
-    if rms.shape in ((), (1,), (count,), (count, 1), (count, fields)):
-        if not (rms > 0).all():
-            raise DustgenError(f"a noise level is {rms[~(rms > 0)][0]:g}: give a positive rms per pixel for every band")
-        return np.broadcast_to(rms.reshape(len(rms) if rms.ndim else 1, -1, 1, 1), (count, fields, 1, 1))
-    grid = maps.shape[1:] if maps.healpix and rms.shape[-2:] != maps.shape else maps.shape
-    if rms.shape in ((count, *grid), (count, 1, *grid), (count, fields, *grid)):
-        return np.broadcast_to(rms.reshape(count, -1, *maps.shape), (count, fields, *maps.shape))
-    raise DustgenError(
-        f"the noise has shape {rms.shape}, for {count} bands of {fields} fields on {maps.shape} pixels: "
-        "give one rms, one per band, one per band and field, or maps of it"
-    )
-
-
-def _noise_maps(noise: Maps, maps: Maps, bands: tuple[Band, ...]) -> np.ndarray:
-    """Maps of the rms in the unit of the data. Without a unit of their own they are taken to be in it."""
-    if noise.sizes != (1, *maps.sizes[1:]) or (noise.freqs and not units.same_frequencies(noise.freqs, maps.freqs)):
-        raise DustgenError(f"the noise is {noise} but the data are {maps}: give one rms map for each band and field")
-    if set(noise.fields) & set(maps.fields) and noise.fields != maps.fields:
-        raise DustgenError(f"the noise has the fields {noise.fields} but the data {maps.fields}: use the same order")
-    if not any(noise.units):
-        return noise.data[0]
-    ratio = rj_scale(maps.replace(units=noise.units), bands) / rj_scale(maps, bands)
-    return noise.data[0] * ratio[..., None, None]
+def noise_in_data_units(noise: Any, maps: Maps, bands: tuple[Band, ...]) -> np.ndarray:
+    """`noise_levels`, with maps of the rms in another unit converted through the bandpasses."""
+    if not isinstance(noise, Maps) or None in noise.units:
+        return noise_levels(noise, maps)
+    rms = noise_levels(noise.replace(units=(None,) * len(noise.units)), maps)
+    return rms * (rj_scale(maps.replace(units=noise.units), bands) / rj_scale(maps, bands))[..., None, None]

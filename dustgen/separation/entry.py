@@ -13,7 +13,7 @@ from dustgen.errors import DustgenError
 from dustgen.maps import Maps
 from dustgen.maps.core import beam_table
 from dustgen.runtime import Progress, pick_device, pick_seed
-from dustgen.separation.channels import Channels, noise_levels, rj_scale
+from dustgen.separation.channels import Channels, noise_in_data_units, rj_scale
 from dustgen.separation.progress import part_of
 from dustgen.separation.result import Separation, stack
 from dustgen.sky import instruments
@@ -100,7 +100,7 @@ def _observed(data: Maps | Observation, instrument: Any, noise: Any) -> tuple[Ma
         if levels is None and maps.pixel_size is None:
             raise DustgenError("an instrument's noise depends on the size of a pixel: give --pixel-size, or --noise")
         noise = (seen.noise(maps.fields, maps.pixel_size) if levels is None else levels) / scale
-    return maps, bands, noise_levels(noise, maps, bands)
+    return maps, bands, noise_in_data_units(noise, maps, bands)
 
 
 def _seed_of(seed: int, index: int) -> int:

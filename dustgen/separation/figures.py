@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -53,7 +54,8 @@ def plot_spectra(result: Separation) -> Figure:
     spectra = {name: x if len(result.data) == 1 else x[0] for name, x in result.spectra.items()}
     order = np.argsort(result.data.freqs or ())
     freqs = np.array(result.data.freqs)[order]
-    with panels(1, len(result.data.fields), size=(4.2, 3.6)) as (figure, axes):
+    entries: dict[str, Any] = {}
+    with panels(1, len(result.data.fields), size=(4.8, 3.6)) as (figure, axes):
         for index, (ax, field) in enumerate(zip(axes[0], result.data.fields, strict=True)):
             curves = {name: x[order, index] for name, x in spectra.items()}
             data, noise, residual = (curves.pop(name) for name in ("data", "noise", "residual"))
@@ -68,7 +70,8 @@ def plot_spectra(result: Separation) -> Figure:
             ax.set_ylim(np.nanmin(np.minimum(noise, np.where(data > 0, data, noise))) / 10, np.nanmax(data + noise) * 3)
             ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if freqs[-1] < 100 * freqs[0] else (1,)))
             ax.xaxis.set(major_formatter=StrMethodFormatter("{x:g}"), minor_formatter=NullFormatter())
-            ax.legend(ncols=2)
+            entries |= dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
+        figure.legend(entries.values(), entries, loc="outside right center")
     return figure
 
 

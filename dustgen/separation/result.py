@@ -14,7 +14,7 @@ from dustgen.errors import DustgenError
 from dustgen.maps import Maps
 from dustgen.separation.channels import Channels
 
-GOOD, BAD_INPUT, NOT_CONVERGED = 0, 1, 2
+GOOD, BAD_INPUT, NOT_CONVERGED, MISFIT = range(4)
 """The values of the "flag" map."""
 FORMAT = 1
 
@@ -36,8 +36,8 @@ class Separation:
     errors
         Their standard deviations, where the method gives them.
     quality
-        "flag", which is 0 for a good pixel, 1 where some input is bad and 2 where the fit did not converge; and
-        others, such as "rhat" and "ess".
+        "flag", which is 0 for a good pixel, 1 where some input is bad, 2 where the fit did not converge and 3 where
+        it is far off the data; and others, such as "rhat" and "ess".
     data, noise, residual
         The maps that were fitted, after any matching of beams; their rms; and what the fit leaves of them.
     chi2
@@ -90,8 +90,8 @@ class Separation:
                     numbers = f"{np.median(values):12.4g}{values.std():12.3g}{error:>12}"
                     lines.append(f"{name:24}{label:>6}{numbers}  {maps.units[index] or ''}".rstrip())
         flag = self.quality["flag"].data
-        bad, unconverged = (int((flag == value).any((1, 2)).sum()) for value in (BAD_INPUT, NOT_CONVERGED))
-        lines.append(f"{flag[:, 0, 0].size} pixels: {bad} with bad input, {unconverged} not converged")
+        bad, stuck, off = (int((flag == value).any((1, 2)).sum()) for value in (BAD_INPUT, NOT_CONVERGED, MISFIT))
+        lines.append(f"{flag[:, 0, 0].size} pixels: {bad} with bad input, {stuck} not converged, {off} misfits")
         return "\n".join(lines + [f"{name}: {_brief(value)}" for name, value in self.diagnostics.items()])
 
     def write(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:

@@ -29,15 +29,13 @@ def pixels(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("suffix", ["fits", "h5"])
-def test_an_observation_needs_no_options_and_its_result_reads_back(observation, tmp_path, suffix):
+def test_an_observation_brings_its_noise_and_beams_and_its_result_reads_back(observation, tmp_path, suffix):
     source, output = tmp_path / f"obs.{suffix}", tmp_path / f"out.{suffix}"
     observation.write(source)
-    assert (
-        main(["separate", str(source), "--shared", "dust.beta,dust.temperature,synchrotron.beta", "-o", str(output)])
-        == 0
-    )
+    held = "--fix dust.beta=1.54 --fix dust.temperature=20 --shared synchrotron.beta"
+    assert main(["separate", str(source), *held.split(), "-o", str(output)]) == 0
     maps, data = read_extras(output), observation.data
-    assert {"cmb", "dust.error", "dust.beta", "residual", "chi2", "flag"} <= maps.keys()
+    assert {"cmb", "dust.error", "synchrotron.beta", "residual", "chi2", "flag"} <= maps.keys()
     assert maps["residual"].sizes == data.sizes and maps["cmb"].beams.min() == data.beams.max()
     truth = smooth(torch.tensor(observation.truth["cmb"].data), data.beams.max() / data.pixel_size, periodic=True)
     assert ((maps["cmb"].data - truth.numpy()) / maps["cmb.error"].data).std() == pytest.approx(1, abs=0.15)

@@ -61,6 +61,7 @@ def test_the_unit_of_the_data_does_not_matter(unit, factor):
     other = maps.replace(data=maps.data * factor[:, None, None, None], units=(unit,))
     plain, result = separate(maps), separate(other, noise=NOISE * factor)
     np.testing.assert_allclose(result["dust"].data, plain["dust"].data, rtol=1e-6)
+    np.testing.assert_allclose(separate(other, noise=plain.noise).chi2.data, plain.chi2.data, rtol=1e-5)
     np.testing.assert_allclose(result.residual.data / factor[:, None, None, None], plain.residual.data, atol=1e-3)
 
 
@@ -108,6 +109,15 @@ def test_bad_pixels_are_flagged_and_spoil_no_other(options):
     assert result["flag"].data.ravel().tolist() == [1, 1, 1, 1, 0, 0]
     assert np.isnan(result["dust"].data.ravel()).tolist() == [True, False, True, False, False, False]
     assert np.nanmax(abs(pulls(result, truth, "dust"))) < 0.3
+
+
+@pytest.mark.parametrize("shared", [[], list(SPECTRA)])
+def test_an_unmasked_glitch_is_flagged_and_spoils_no_other(shared):
+    maps, truth = sky(shape=(1, 6))
+    maps.data[0, 3, 0, 0, 0] = 1e9
+    result = separate(maps, shared=shared)
+    assert result["flag"].data.ravel().tolist() == [3, 0, 0, 0, 0, 0]
+    assert abs(pulls(result, truth, "cmb")[..., 1:]).max() < 0.05
 
 
 def test_regions_share_parameters_with_honest_errors():

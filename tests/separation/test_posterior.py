@@ -47,8 +47,9 @@ def test_a_mixture_is_normalised_and_learns_a_banana():
     assert log_weights.exp().mean() == pytest.approx(1, abs=0.02) and efficiency(log_weights) > 0.4
 
 
-def test_ranks_of_truths_drawn_from_the_prior_are_uniform():
-    study = runpy.run_path(str(Path(__file__).parents[2] / "validation" / "ranks.py"))
+def test_ranks_of_truths_drawn_from_the_prior_are_uniform(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "validation")
+    study = runpy.run_module("ranks")
     fields, bounds, options = study["CASES"]["I, Jeffreys prior"]
     ranks, unconverged = study["ranks"](fields, bounds, options, 60, 0, "cpu")
     assert min(kstest(x, "uniform").pvalue for x in ranks.values()) > 0.01 / len(ranks) and not unconverged

@@ -14,6 +14,7 @@ from dustgen.separation.parametric.problem import CURVATURE, INDEX, Problem
 from dustgen.separation.parametric.regional_sampler import sample_regions
 from dustgen.separation.parametric.regions import RegionalFit, Regions, fit_regions
 from dustgen.separation.parametric.sampler import Chains, sample
+from dustgen.separation.result import GOOD, NOT_CONVERGED
 from dustgen.sky.fitting import Fit, fit
 
 
@@ -34,7 +35,7 @@ class Estimates:
 
     values: dict[str, Tensor]
     errors: dict[str, Tensor]
-    converged: Tensor
+    flag: Tensor
     quality: dict[str, Tensor] = field(default_factory=dict)
     samples: dict[str, Tensor] = field(default_factory=dict)
 
@@ -91,4 +92,10 @@ def _summary(
         return dict(zip(rows, x.mT.split(list(rows.values()), -1), strict=True))
 
     quality = {"rhat": rhat[:, None], "ess": ess[:, None]}
-    return Estimates(named(mean), named(sigma), converged, quality, named(kept) if sampling.keep else {})
+    return Estimates(
+        named(mean),
+        named(sigma),
+        torch.where(converged, GOOD, NOT_CONVERGED),
+        quality,
+        named(kept) if sampling.keep else {},
+    )

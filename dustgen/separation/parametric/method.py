@@ -20,7 +20,7 @@ from dustgen.separation.parametric.problem import Problem, take
 from dustgen.separation.parametric.regions import Regions
 from dustgen.separation.parametric.settings import Settings, dotted, region_labels
 from dustgen.separation.progress import part_of
-from dustgen.separation.result import BAD_INPUT, GOOD, NOT_CONVERGED, Separation, make_result
+from dustgen.separation.result import BAD_INPUT, GOOD, MISFIT, NOT_CONVERGED, Separation, make_result
 from dustgen.sky.components import Component
 
 FEW_PIXELS = 256
@@ -118,13 +118,17 @@ def _estimate(
         raise DustgenError(f"no pixel has enough good bands to fit {', '.join(problem.model.free)}: fix some of them")
     regions = whole and replace(whole, labels=whole.labels[pixels].unique(return_inverse=True)[1])
     found = best_fit(problem[pixels], regions, None if sampling else progress)
-    if not (fitted := found.chi2.isfinite()).all() and (sampling or not fitted.any()):
+    misfits = problem.misfits(found.chi2)
+    fitted = found.chi2.isfinite() & ~(misfits & bool(sampling and regions))
+    if not fitted.all() and (sampling or not fitted.any()):
         return _estimate(problem, pixels[fitted], whole, sampling, progress)
-    if sampling:
-        return pixels, found.values, posterior_estimates(problem[pixels], regions, found, sampling, progress)
     best = take(found.values, fitted)
-    values = {name: best[name] for name in problem.model.free}
-    return pixels[fitted], best, Estimates(values, take(found.errors, fitted), found.converged[fitted])
+    if sampling:
+        estimates = posterior_estimates(problem[pixels], regions, found, sampling, progress)
+    else:
+        flag = torch.where(found.converged[fitted], GOOD, NOT_CONVERGED)
+        estimates = Estimates({name: best[name] for name in problem.model.free}, take(found.errors, fitted), flag)
+    return pixels[fitted], best, replace(estimates, flag=estimates.flag.masked_fill(misfits[fitted], MISFIT))
 
 
 class _Canvas:
@@ -145,7 +149,7 @@ class _Canvas:
         ones = problem.data.new_ones(len(pixels), 1)
         amplitudes = {name: best.get(name, model.parameters[name].value * ones) for name in model.amplitudes}
         flag = torch.where(problem.data[pixels].isfinite().all((1, 2)), GOOD, BAD_INPUT)
-        quality = {"flag": flag.where(estimates.converged, NOT_CONVERGED)[:, None] * ones, **estimates.quality}
+        quality = {"flag": flag.maximum(estimates.flag)[:, None] * ones, **estimates.quality}
         emission = {p.name: _emission(problem, p, best | amplitudes) for p in model.components}
         layers = (amplitudes | fixed | estimates.values, estimates.errors, quality, estimates.samples, emission)
         for maps, layer in zip(self.maps.values(), layers, strict=True):

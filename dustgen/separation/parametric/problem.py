@@ -100,6 +100,10 @@ class Problem:
         rows = [[p.lower, p.upper, *((p.prior[0], p.prior[1] ** -2) if p.prior else (0, 0))] for p in parameters]
         return self.data.new_tensor(rows).view(-1, 4).T
 
+    def misfits(self, chi2: Tensor) -> Tensor:
+        """The pixels whose χ² is far beyond both the noise and that of a typical pixel, as with an unmasked glitch."""
+        return chi2 > 1000 * (chi2.nanmedian() + self.data[0].numel())
+
     def rows(self, names: list[str]) -> list[str]:
         """The names, with each amplitude's once for every field."""
         return [name for name in names for _ in range(self.data.shape[1] if name in self.model.amplitudes else 1)]

@@ -57,15 +57,22 @@ class RegionalFit(Fit):
     response: Tensor
 
 
-def fit_regions(problem: Problem, regions: Regions, start: dict[str, Tensor] | None = None) -> RegionalFit:
+def fit_regions(problem: Problem, regions: Regions, start: dict[str, Tensor]) -> RegionalFit:
     """Maximise the likelihood times the Gaussian priors; that of a shared parameter counts once for each region.
 
-    The amplitudes' bounds wait until the shared parameters are found, since clipped noise would bias those.
+    Misfits have no say in the shared parameters. Nor have the amplitudes' bounds, since clipped noise would bias them.
     """
+    found = _fit(problem, problem.data, regions, start)
+    if (misfits := problem.misfits(found.chi2)).any():
+        return _fit(problem, problem.data.masked_fill(misfits[:, None, None], torch.nan), regions, start)
+    return found
+
+
+def _fit(problem: Problem, trusted: Tensor, regions: Regions, start: dict[str, Tensor]) -> RegionalFit:
     model = problem.model
     for name in problem.linear:
         model = model.with_parameter(name, lower=-torch.inf, upper=torch.inf)
-    profile = _Profile(replace(problem, model=model), regions, start or {})
+    profile = _Profile(replace(problem, model=model, data=trusted), regions, start)
     x, converged = _minimise(profile)
     inner = profile.inner(x, torch.arange(len(problem), device=x.device))
     _, _, scatter, response = profile.linearise(profile.problem, inner, regions.area)
