@@ -61,13 +61,17 @@ def main():
             table.within(f"1 - R in {name}, over the example's", value, 0.75, 1.25)
         table.show("turning of the angle, over the example's", turning(samples) / turning(example))
         for name, values in wanted.items():
-            table.within(f"mean of {name}: error over the width", (found[name].mean() - values.mean()) / values.std(), -0.1, 0.1)
+            table.within(
+                f"mean of {name}: error over the width", (found[name].mean() - values.mean()) / values.std(), -0.1, 0.1
+            )
             table.within(f"width of {name}, over the example's", found[name].std() / values.std(), 0.9, 1.1)
         table.within("MBB residual, over the example's", residual / own_residual, high=1.2)
         beyond = fraction(samples) > fraction(example).max((2, 3), keepdims=True)
         table.within("% of pixels beyond the example's highest P/I", 100 * beyond.mean(), high=0.1)
         one_band = dustgen.Maps(example.data[:, :1], fields="IQU")
-        table.within("time of 15 channels over 3", seconds(example, n, args.device) / seconds(one_band, n, args.device), high=6)
+        table.within(
+            "time of 15 channels over 3", seconds(example, n, args.device) / seconds(one_band, n, args.device), high=6
+        )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ class Table:
         self._print(name, expected, measured, "ok" if passed else "FAILED")
 
     def within(self, name: str, value: float, low: float = -math.inf, high: float = math.inf) -> None:
-        limits = f"≤ {high:.3g}" if low == -math.inf else f"≥ {low:.3g}" if high == math.inf else f"{low:.3g} to {high:.3g}"
+        limits = (
+            f"≤ {high:.3g}" if low == -math.inf else f"≥ {low:.3g}" if high == math.inf else f"{low:.3g} to {high:.3g}"
+        )
         self.check(name, limits, f"{value:.3g}", low <= value <= high)
 
     def show(self, name: str, value: float | str) -> None:

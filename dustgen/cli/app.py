@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
@@ -21,8 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for name in COMMANDS:
-    if find_spec(f"dustgen.cli.{name}"):
-        app.command(name)(getattr(import_module(f"dustgen.cli.{name}"), name))
+    app.command(name)(getattr(import_module(f"dustgen.cli.{name}"), name))
 
 
 @app.callback(invoke_without_command=True)

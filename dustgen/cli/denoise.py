@@ -14,7 +14,9 @@ def denoise(
     output: Output,
     noise: Annotated[
         str | None,
-        typer.Option(metavar="RMS|FILE", help="The rms of white noise in a pixel: one, one per field or band, or a map."),
+        typer.Option(
+            metavar="RMS|FILE", help="The rms of white noise in a pixel: one, one per field or band, or a map."
+        ),
     ] = None,
     noise_samples: Annotated[
         str | None, typer.Option(metavar="FILE", help="Realisations of the noise, with or without the CMB.")

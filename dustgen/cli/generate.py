@@ -37,7 +37,9 @@ def generate(
     temperature: Annotated[float | None, _option("K", "The temperature for --out-freqs, likewise.")] = None,
     lmin: Annotated[float | None, _option("L", "The lowest multipole to model.")] = None,
     lmax: Annotated[float | None, _option("L", "The highest; by default the last resolved.")] = None,
-    given: Annotated[list[str] | None, _option("FILE", "Maps to keep; the rest is drawn. Repeat for more files.")] = None,
+    given: Annotated[
+        list[str] | None, _option("FILE", "Maps to keep; the rest is drawn. Repeat for more files.")
+    ] = None,
     given_fields: Annotated[str | None, _option("I", "The fields of the given maps, if they do not say.")] = None,
     given_freqs: Annotated[str | None, _option("353", "Their bands, likewise.")] = None,
     given_lmax: Annotated[float | None, _option("L", "Keep them only up to this multipole.")] = None,
@@ -93,7 +95,11 @@ def _read_given(paths: list[str], fields: str | None, freqs: str | None, inputs:
     from dustgen.io import describe, read
 
     maps = read(*paths, fields=fields, freqs=freqs, convention=inputs.convention)
-    if (fields, freqs) == (None, None) and maps.fields[0] == "X0" and maps.data[0].size // maps.data[0, 0, 0].size == len(example.fields) * example.sizes[1]:
+    if (
+        (fields, freqs) == (None, None)
+        and maps.fields[0] == "X0"
+        and maps.data[0].size // maps.data[0, 0, 0].size == len(example.fields) * example.sizes[1]
+    ):
         maps = read(*paths, fields=example.fields, freqs=example.freqs, axes=inputs.axes, convention=inputs.convention)
     typer.echo(f"given:\n{describe(maps)}")
     return maps

@@ -42,7 +42,9 @@ class Channels:
             for b in scaled
         ]
         self.floors = FLOOR * np.nanmin(scaled, (2, 3))
-        self.logs = torch.tensor([[s.kind == "log" for s in band] for band in self.stretches], device=device)[..., None, None]
+        self.logs = torch.tensor([[s.kind == "log" for s in band] for band in self.stretches], device=device)[
+            ..., None, None
+        ]
         self.intensity = None
         if "I" in fields and all(band[fields.index("I")].kind == "log" for band in self.stretches):
             self.intensity = fields.index("I")
@@ -60,7 +62,7 @@ class Channels:
 
     def inverse(self, channels: Tensor) -> Tensor:
         """The maps of channels."""
-        return self.decode(channels)[0]
+        return self.decode(self.unmix(channels))[0]
 
     def store(self, maps: Tensor, out: np.ndarray) -> None:
         """Write maps into an array, in the example's units."""
@@ -70,9 +72,12 @@ class Channels:
             raise DustgenError("the descent diverged to infinite values: mask the example's most extreme pixels")
         result.copy_(scaled)
 
-    def decode(self, channels: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The maps of channels, and their Q and U (n, band, 2, y, x) if they are polarised."""
-        values = (_mix(self.unmixing, channels) + self.offset).unflatten(1, (self.bands, -1))
+    def unmix(self, channels: Tensor) -> Tensor:
+        """The variables (n, band, field, y, x) of channels."""
+        return (_mix(self.unmixing, channels) + self.offset).unflatten(1, (self.bands, -1))
+
+    def decode(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The maps of variables, and their Q and U (n, band, 2, y, x) if they are polarised."""
         maps = list(self.unstretch(values).unbind(2))
         if not self.pair:
             return torch.stack(maps, 2), None

@@ -1,4 +1,4 @@
-"""Statistical denoising: maps that have the data's statistics once noise is added (Régaldo-Saint Blancard et al. 2021)."""
+"""Maps that have the data's statistics once noise is added, after Régaldo-Saint Blancard et al. (2021)."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.fft import irfft2, rfft2
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps
 from dustgen.maps.domain import Domain
+from dustgen.maps.fourier import wavenumbers
 from dustgen.maps.noise import in_units_of, noise_levels
 from dustgen.runtime import Progress, generator, pick_device, pick_seed
 from dustgen.stats.scales import CORNER, Scales
@@ -21,10 +22,14 @@ from dustgen.synthesis.problem import Problem, solve
 from dustgen.synthesis.settings import whole_number
 from dustgen.synthesis.spectrum import Colour, Filter, isotropic, matrix_power
 from dustgen.version import __version__
-from dustgen.wph.wavelets import Shape, octave_count
+from dustgen.wph.wavelets import octave_count
 
 EMPHASIS = Emphasis(spectrum=3, anisotropy=0, perimeter=0, euler=0, decay=1)
 """Noise hides the level sets and the finer anisotropy, and makes the spectrum harder to hold."""
+CLOSE_ENOUGH = 0.6
+"""The descent stops at this share of the mismatch between draws of the noise. Further steps would fit the noise."""
+REACH = 3.0
+"""Activity is smoothed over this many radians of the scale where signal and noise are equal."""
 SPECTRUM_DRAWS = 16
 LEAST_SIGNAL = 1e-3
 """The signal is taken to have at least this share of the data's power."""
@@ -64,15 +69,16 @@ def denoise(
     whole = Domain.from_mask(np.ones(domain.shape, bool), periodic=True, device=device)
     J = max(1, octave_count(domain.shape) - 1)
     objective = ScatteringObjective(channels, whole, Scales(0, CORNER, ""), domain.shape, J, 4, EMPHASIS, rings=3)
-    estimate, root = _signal_filters(objective.colour, noises, domain.shape)
-    objective.root, origin = root, irfft2(estimate(rfft2(objective.example)), s=domain.shape)
+    origin, objective.root = _first_estimate(objective.example, noises, objective.colour)
     added = torch.cat([noises[: draws // 2], -noises[: draws // 2]])
+    copies = objective.measure(origin + added)
+    scatter = objective.loss(copies, copies.mean(0).expand_as(copies)).mean() * len(added) / (len(added) - 1)
     problem = Problem(
         lambda u: objective.measure(origin + objective.step(u) + added).mean(0, keepdim=True),
         objective.target,
         lambda u: channels.inverse(origin + objective.step(u)),
     )
-    maps, losses = solve(objective, problem, iterations, progress=progress)
+    maps, losses = solve(objective, problem, iterations, enough=CLOSE_ENOUGH * float(scatter), progress=progress)
     values = np.full(data.sizes, np.nan, data.data.dtype)
     channels.store(maps[(..., *domain.box)], values[(..., *domain.source)])
     values[..., ~data.valid] = np.nan
@@ -108,17 +114,33 @@ def _noise_channels(stack: np.ndarray, channels: Channels, domain: Domain) -> Te
     return channels.forward(grid) - channels.forward(torch.zeros_like(grid[:1]))
 
 
-def _signal_filters(colour: Colour, noises: Tensor, shape: Shape) -> tuple[Filter, Filter]:
-    """The square root of the joint Wiener filter, which leaves the data with the signal's covariance, and a root of that.
+def _first_estimate(data: Tensor, noises: Tensor, colour: Colour) -> tuple[Tensor, Filter]:
+    """A start that has the signal's covariance, and a square root of that covariance.
 
-    Where the data are white, the signal is a matrix whose eigenvalues are shares of the power.
+    Where the data are white, the signal is a matrix whose eigenvalues are its shares of the power. Multiplying by
+    them is the joint Wiener filter, and by their square roots restores the power that it loses. The restored part is
+    gathered where the filtered channels are most active.
     """
-    count, amplitude = noises.shape[1], colour.amplitude(shape)[: noises.shape[1]]
+    count, shape = data.shape[1], (data.shape[2], data.shape[3])
+    amplitude = colour.amplitude(shape)[:count]
     total = isotropic(colour.covariance[:, :count, :count])
     noise = isotropic(torch.stack([colour.measure(draw) for draw in noises]).mean(0))
     root, inverse_root = matrix_power(total, 0.5), matrix_power(total, -0.5)
     shares, axes = torch.linalg.eigh(inverse_root @ (total - noise) @ inverse_root)
-    kept = (axes * shares.clamp(LEAST_SIGNAL, 1).sqrt()[:, None]) @ axes.mT
-    estimate = colour.lay_out(root @ kept @ inverse_root, shape) * amplitude[:, None] / amplitude
-    estimate[..., 0, 0] = torch.eye(count)
-    return Filter(estimate), Filter(colour.lay_out(root @ kept, shape) * amplitude[:, None])
+    shares = shares.clamp(LEAST_SIGNAL, 1)[:, None]
+    white = Filter(colour.lay_out(axes.mT @ inverse_root, shape))(rfft2(data) / amplitude)
+    white[..., 0, 0] = 0
+
+    def coloured(gains: Tensor) -> Filter:
+        return Filter(colour.lay_out(root @ (axes * gains), shape) * amplitude[:, None])
+
+    wiener, restored = (irfft2(coloured(gains)(white), s=shape) for gains in (shares, shares.sqrt() - shares))
+    telling = colour.lay_out(axes * shares * (1 - shares).sqrt(), shape)
+    k = wavenumbers(shape, half=True, device=data.device).float()
+    emphasis = telling.square().sum((0, 1)) + 1e-20
+    typical = (emphasis * k).sum() / emphasis.sum()
+    energy = irfft2(Filter(telling)(white), s=shape).square().sum(1, keepdim=True)
+    activity = irfft2(rfft2(energy) * torch.exp(-((REACH * k / typical) ** 2)), s=shape).clamp_min(1e-10)
+    start = wiener + restored * activity / activity.square().mean().sqrt()
+    signal_root = colour.lay_out(root @ (axes * shares.sqrt()) @ axes.mT, shape) * amplitude[:, None]
+    return start + data.mean((2, 3), keepdim=True), Filter(signal_root)

@@ -12,6 +12,8 @@ from dustgen.wph.kernels import inner
 
 GROWTH, SHRINKAGE = 2.5, 0.4
 """A step is at most this many times as long as the last, if that lowered the loss and if it did not."""
+ROUNDING = 1e-9
+"""Losses are sums of squared relative errors, so one this small is already met."""
 CHECK_EVERY = 5
 WARM_UP = 2
 
@@ -32,24 +34,26 @@ def descend(
     *,
     history: int,
     tolerance: float = 0.0,
+    enough: float = 0.0,
     replay: bool = False,
     progress: Progress | None = None,
 ) -> Outcome:
-    """Minimise `loss`, from points (n, variable) to values (n,). Each problem stops once it is within `tolerance`.
+    """Minimise `loss`, from points (n, variable) to values (n,).
 
+    Each problem stops on its own, once its loss is down to `enough` or to `tolerance` times its first value.
     With `replay`, the step is recorded as a CUDA graph, which saves the launches that dominate small batches.
     """
-    state = _LBFGS(loss, start, history, tolerance)
+    state = _LBFGS(loss, start, history, tolerance, enough)
     initial, step = state.value.clone(), state.step
     for iteration in range(iterations):
         if replay and iteration == WARM_UP:
-            step = _recorded(state.step)
+            step = _recorded(state.step, start.device)
         step()
         if progress:
             progress(iteration + 1, iterations)
-        if iteration % CHECK_EVERY == CHECK_EVERY - 1 and (state.value <= tolerance).all():
+        if (not start.is_cuda or iteration % CHECK_EVERY == CHECK_EVERY - 1) and (state.value <= state.goal).all():
             break
-    stuck = (state.value >= initial) & (initial > tolerance) & (iterations >= 2 * CHECK_EVERY)
+    stuck = (state.value >= initial) & (initial > state.goal) & (iterations >= 2 * CHECK_EVERY)
     if (stuck | ~state.value.isfinite()).any():
         raise DustgenError(
             f"the descent failed: its loss went from {initial.max():.3g} to {state.value.max():.3g}. "
@@ -58,9 +62,12 @@ def descend(
     return Outcome(state.point, initial, state.value)
 
 
-def _recorded(step: Callable[[], None]) -> Callable[[], None]:
+def _recorded(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    with (
+        torch.cuda.device(device),
+        torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+    ):
         step()
     return graph.replay
 
@@ -72,10 +79,13 @@ class _LBFGS:
     without positive curvature gets a zero column, and so has no effect. All updates are in place.
     """
 
-    def __init__(self, loss: Callable[[Tensor], Tensor], start: Tensor, history: int, tolerance: float) -> None:
+    def __init__(
+        self, loss: Callable[[Tensor], Tensor], start: Tensor, history: int, tolerance: float, enough: float
+    ) -> None:
         count, size = start.shape
-        self.loss, self.tolerance, self.point = loss, tolerance, start.clone()
+        self.loss, self.point = loss, start.clone()
         self.value, self.gradient = self._evaluate(self.point)
+        self.goal = (tolerance * self.value).clamp_min(max(enough, ROUNDING))
         self.pairs = start.new_zeros(count, 2, history, size)
         self.inverse, self.changes = start.new_zeros(2, count, history, history)
         self.curvatures = start.new_zeros(count, history, 1)
@@ -86,7 +96,7 @@ class _LBFGS:
 
     def step(self) -> None:
         length = self.direction.norm(dim=1).clamp_min(1e-30)
-        allowed = length.minimum(self.reach) * (self.value > self.tolerance)
+        allowed = length.minimum(self.reach) * (self.value > self.goal)
         step = self.direction * (allowed / length)[:, None]
         value, gradient = self._evaluate(self.point + step)
         better = value < self.value

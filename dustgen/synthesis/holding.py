@@ -105,7 +105,9 @@ class Hold:
         stretch, wanted = self.channels.stretch, self.scales.lift(observed, sharpen=True)
         for _ in range(6):
             gap = stretch(wanted) - stretch(self.scales.part(maps))
-            maps = self.channels.unstretch(stretch(maps) + self.present * gap.where(~self.channels.logs, gap.clamp(-1, 1)))
+            maps = self.channels.unstretch(
+                stretch(maps) + self.present * gap.where(~self.channels.logs, gap.clamp(-1, 1))
+            )
         return maps + self.present * (wanted - self.scales.part(maps))
 
     def _free(self, change: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ Pixels are counted in fine bins. Each edge and each square of four pixels belong
 weight per pixel turns the histogram into the perimeter or the Euler characteristic at every threshold.
 """
 
+from functools import reduce
+from itertools import product
 from typing import Any
 
 import torch
@@ -51,18 +53,24 @@ class _Tally(torch.autograd.Function):
         return (pull.mul_(shares).sum(2) if ctx.weighted else pull).view(ctx.shape), None
 
 
-def shape_weights(x: Tensor) -> Tensor:
-    """What each pixel adds to the perimeter and to the Euler characteristic of the sets above thresholds below it."""
-    x = x.detach()
-    lowest = {}
+def shape_weights(x: Tensor, weights: Tensor | None = None) -> Tensor:
+    """What each pixel adds to the perimeter and to the Euler characteristic of the sets above thresholds below it.
+
+    Pixel weights (n, 1, y, x) go to the squares, which share them with their edges and corners, so that only the
+    outline of a set counts and its inside cancels.
+    """
+    x, lowest = x.detach(), {}
     for dy, dx in ((0, 1), (1, 0), (1, 1), (1, -1)):
         lowest[dy, dx] = (x < x.roll((-dy, -dx), (-2, -1))).view(torch.int8)
         lowest[-dy, -dx] = 1 - lowest[dy, dx].roll((dy, dx), (-2, -1))
-    edges = lowest[0, 1] + lowest[1, 0] + lowest[0, -1] + lowest[-1, 0]
-    euler = 1 - edges
-    for dy in (1, -1):
-        euler += lowest[dy, 0] * ((lowest[0, 1] & lowest[dy, 1]) + (lowest[0, -1] & lowest[dy, -1]))
-    return torch.stack([4 - 2 * edges, euler], 2).float()
+    perimeter, euler = [], []
+    for dy, dx in product((1, -1), repeat=2):
+        edges = lowest[dy, 0] + lowest[0, dx]
+        parts = 1 - edges, 1 - 2 * edges + 4 * (lowest[dy, 0] & lowest[0, dx] & lowest[dy, dx])
+        square = None if weights is None else weights.roll((int(dy < 0), int(dx < 0)), (-2, -1))
+        for total, part in zip((perimeter, euler), parts, strict=True):
+            total.append(part if square is None else part * square)
+    return torch.stack([reduce(torch.add, perimeter).float(), reduce(torch.add, euler) / 4], 2)
 
 
 def quantiles(counts: Tensor, levels: Tensor, values: Tensor) -> Tensor:

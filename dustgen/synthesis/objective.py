@@ -29,13 +29,15 @@ WHITENING = 0.5
 """The wavelets see each channel divided by this power of its Fourier amplitude."""
 RING_MODES = 256
 THRESHOLDS, SOFTNESS = 24, 0.6
+FEW_OBJECTS = 20
+"""An Euler characteristic of fewer objects than this is mostly chance, and is matched less firmly."""
 LOG_FLOOR = 0.2
 """Positive statistics are compared as log(value + LOG_FLOOR × example's), whose slope stays finite at zero."""
 
 
 @dataclass(frozen=True)
 class Emphasis:
-    """The weight of each kind of statistic in the loss. That of a wavelet statistic is divided by `decay` per octave."""
+    """The weight of each kind of statistic in the loss. Wavelet statistics lose a factor `decay` per octave."""
 
     spectrum: float = 0.3
     anisotropy: float = 0.1
@@ -71,10 +73,18 @@ class _Grid(NamedTuple):
 class ScatteringObjective:
     """Measures channels (n, channel, y, x), and compares the results, which are linear in the pixel weights."""
 
-    history, tolerance = 8, 1e-4
+    history, tolerance = 8, 1e-3
 
     def __init__(
-        self, channels: Channels, domain: Domain, scales: Scales, shape: Shape, J: int, L: int, emphasis: Emphasis, rings: int = 12
+        self,
+        channels: Channels,
+        domain: Domain,
+        scales: Scales,
+        shape: Shape,
+        J: int,
+        L: int,
+        emphasis: Emphasis,
+        rings: int = 12,
     ) -> None:
         self.rings_per_octave = rings
         self.domain, self.scales, self.shape, self.emphasis = domain, scales, shape, emphasis
@@ -93,7 +103,7 @@ class ScatteringObjective:
         self.thresholds = Thresholds(counts[0, :, 0], THRESHOLDS, SOFTNESS)
         parts = self._parts(self.example, sampling)
         self.target = _joined(*parts)
-        terms = [term for term in self._terms(*parts[:3])]
+        terms = self._terms(*parts[:3])
         self.scale, self.weight, self.positive = (
             torch.cat([t.flatten() for t in ts]) for ts in zip(*terms, strict=True)
         )
@@ -169,7 +179,10 @@ class ScatteringObjective:
         else:
             level, flat = self._flat
             if sampling.draws is not None:
-                flat = flat * (sampling.draws / sampling.draws[:, self.domain.valid].mean(1)[:, None, None]).sqrt()[:, None]
+                flat = (
+                    flat
+                    * (sampling.draws / sampling.draws[:, self.domain.valid].mean(1)[:, None, None]).sqrt()[:, None]
+                )
             power = level * squared_modulus(rfft2(flat, norm="ortho"))
         return torch.cat([cells.mean(power) for cells in grid.cells], -1)
 
@@ -184,8 +197,7 @@ class ScatteringObjective:
 
     def _parts(self, x: Tensor, sampling: Sampling | None) -> tuple[Tensor, Tensor, list[Octave], Tensor, Tensor]:
         grid, maps = self.grids[x.shape[-2], x.shape[-1]], self.views(x)
-        edges = shape_weights(x) if sampling is None else shape_weights(x) * sampling.at(2)
-        shapes = self.thresholds(*tally(x, edges))
+        shapes = self.thresholds(*tally(x, shape_weights(x, sampling and sampling.at(2)[:, 0])))
         octaves = grid.scattering(fft2(x) * grid.whitening, sampling)
         return self._spectra(maps, grid, sampling), shapes, octaves, *tally(maps, sampling and sampling.at(0))
 
@@ -199,7 +211,8 @@ class ScatteringObjective:
         emphasis = self.emphasis
         yield _term(power, self._map_weights()[:, None] * self._spectrum_weights(), True)
         kinds = power.new_tensor([emphasis.perimeter, emphasis.euler])[:, None] / (self.count * shapes.shape[-1])
-        yield _term(shapes.square().mean(-1, keepdim=True).sqrt().expand_as(shapes), kinds, False)
+        spread = (shapes.square().mean(-1, keepdim=True) + (FEW_OBJECTS / self.domain.area) ** 2).sqrt()
+        yield _term(spread.expand_as(shapes), kinds, False)
         for index, octave in enumerate(octaves):
             share = emphasis.decay**-index
             orders = power.new_tensor([1, 2, 4])

@@ -23,7 +23,7 @@ SHIFTS = 4
 class PaperObjective:
     """The sum over channels and pairs of the mean squared error of WPH moments, normalised on the example."""
 
-    history, tolerance = 20, 1e-9
+    history, tolerance = 20, 1e-7
 
     def __init__(
         self, channels: Channels, domain: Domain, scales: Scales, shape: Shape, J: int, L: int, classes: Sequence[str]

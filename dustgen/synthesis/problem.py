@@ -23,7 +23,13 @@ class Problem(NamedTuple):
 
 
 def solve(
-    objective: Objective, problem: Problem, iterations: int, *, replay: bool = False, progress: Progress | None = None
+    objective: Objective,
+    problem: Problem,
+    iterations: int,
+    *,
+    enough: float = 0.0,
+    replay: bool = False,
+    progress: Progress | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The maps that the descent ends on, and their losses (n, 2) before and after it."""
     outcome = descend(
@@ -32,6 +38,7 @@ def solve(
         iterations,
         history=objective.history,
         tolerance=objective.tolerance,
+        enough=enough,
         replay=replay,
         progress=progress,
     )

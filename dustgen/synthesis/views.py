@@ -14,17 +14,19 @@ WEAK = 0.05
 class Views:
     """What users look at but the channels hide, standardised on the example (1, channel, y, x).
 
-    In the first and the last band: each stretched field in its own unit, and P/I. Between those bands: the parts of
-    the last band's E and B that are not proportional to the first's, and the turning of the angle.
+    In the first band: Q/I and U/I, which keep the angle smooth across filaments. In later bands: the stretched
+    maps, of which the channels hold only steps. In the first and the last: stretched fields in their own unit, and P/I.
+    Between those two: what of the last band's E and B is not proportional to the first's, and the turning of the angle.
     """
 
     def __init__(self, channels: Channels, example: Tensor, valid: Tensor) -> None:
         self.channels = channels
         self.ends = sorted({0, channels.bands - 1})
         self.stretched = [(b, f) for b in self.ends for f, s in enumerate(channels.stretches[b]) if s.kind != "linear"]
+        self.stepped = [f for f in range(len(channels.fields)) if f not in channels.pair and channels.bands > 1]
         self.decorrelates = bool(channels.pair) and channels.bands > 1
-        self.any = bool(self.stretched) or self.decorrelates
-        if self.decorrelates and (stokes := channels.decode(example)[1]) is not None:
+        self.any = bool(self.stretched or self.stepped) or self.decorrelates
+        if self.decorrelates and (stokes := channels.decode(channels.unmix(example))[1]) is not None:
             first, last = (part[..., valid] for part in self._modes(stokes))
             first, last = first - first.mean(-1, keepdim=True), last - last.mean(-1, keepdim=True)
             self.slope = float((first * last).sum() / first.square().sum().clamp_min(1e-30))
@@ -37,9 +39,12 @@ class Views:
         return torch.cat([x, (self._raw(x) - self.mean) * self.gain], 1) if self.any else x
 
     def _raw(self, x: Tensor) -> Tensor:
-        maps, stokes = self.channels.decode(x)
+        values = self.channels.unmix(x)
+        maps, stokes = self.channels.decode(values)
         images, count = maps.flatten(1, 2).unbind(1), maps.shape[2]
         views = [images[band * count + field] for band, field in self.stretched]
+        for field in self.stepped:
+            views += values[:, 1:, field].unbind(1)
         if stokes is not None and self.channels.intensity is not None:
             for band in self.ends:
                 polarised = modulus(torch.complex(*stokes[:, band].unbind(1)))

@@ -1,0 +1,212 @@
+"""Time synthesis beside the published method, and measure its memory and growth.
+
+MAPS is a folder with ieb_256.npy, ieb_512.npy and i_5band_256.npy, for which the reference's scores are known. Without
+one the simulated cloud is timed, at the iterations that those maps need, and reference quality cannot be judged.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from reference import EVALUATIONS_PER_ITERATION, FREQS, SCORES, Reference, describe
+
+import dustgen
+from dustgen.runtime import pick_device
+from dustgen.validation.scores import error_ratio, scores
+
+PARTS = ("speed", "bands", "single", "coefficients", "memory", "growth")
+USUAL_ITERATIONS = 10
+
+
+def timed(work):
+    """The seconds that some work takes, and its result."""
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    began = time.perf_counter()
+    result = work()
+    wait()
+    return time.perf_counter() - began, result
+
+
+def typical(work, repeats=5):
+    work()
+    return statistics.median(timed(work)[0] for _ in range(repeats))
+
+
+def report(case, measured, target=""):
+    print(f"{case:58} {measured}{f'   [target: {target}]' if target else ''}", flush=True)
+
+
+def load(name, args):
+    if args.maps:
+        return dustgen.read(args.maps / f"{name}.npy", **describe(name))
+    if "band" in name:
+        return dustgen.Maps(dustgen.simulate(256, FREQS, seed=0).field("I")[0], **describe(name))
+    return dustgen.simulate(int(name[-3:]), seed=0)
+
+
+def rough_sky(side):
+    """Cheap positive I, with Q and U, of any size."""
+    k = np.hypot(*np.meshgrid(np.fft.fftfreq(side), np.fft.rfftfreq(side), indexing="ij")) + 1 / side
+    x = np.fft.irfft2(np.fft.rfft2(np.random.default_rng(0).normal(size=(3, side, side))) * k**-1.4, (side, side))
+    x /= x.std()
+    x[1:] *= 0.05 * np.exp(x[0] / 2)
+    x[0] = np.exp(x[0] / 2)
+    return dustgen.Maps(x.astype(np.float32), fields="IQU", periodic=True)
+
+
+def reference_seconds(name, example, args):
+    if args.no_reference:
+        return float("nan")
+    reference = Reference(example, args.device)
+    if args.device == "cuda":
+        seconds, loss = timed(reference.run)
+        report(f"{name}: the reference, one whole run", f"{seconds:.0f} s, final loss {loss:.2g}")
+        return seconds
+    each = min(timed(lambda: reference.evaluate(reference.start()))[0] for _ in range(2))
+    seconds = each * reference.iterations * EVALUATIONS_PER_ITERATION
+    report(f"{name}: the reference, extrapolated from {each:.1f} s a step", f"{seconds:.0f} s")
+    return seconds
+
+
+def synthesis(name, args, default_target=""):
+    """Times include measuring the example, and bringing the realisations back to memory."""
+    example = load(name, args)
+    slow = reference_seconds(name, example, args)
+    n = 64 if args.device == "cuda" else 8
+
+    def run(**settings):
+        seconds, samples = timed(lambda: dustgen.Model(example, device=args.device, **settings).sample(n, seed=0))
+        found = scores(example, samples, args.device)
+        ratio, worst = error_ratio(found, SCORES[name]) if args.maps else (float("nan"),) * 2
+        line = (
+            f"{seconds / n:.3g} s each, {slow * n / seconds:.0f} times; error ratio {ratio:.2f} (worst {worst:.2f}); "
+        )
+        return line + ", ".join(f"{key} {value:.3f}" for key, value in found.items()), ratio <= 1 and worst <= 1.25
+
+    run(iterations=1)
+    for iterations in range(6, 41, 2) if args.maps else [USUAL_ITERATIONS]:
+        line, good = run(scatter="none", iterations=iterations)
+        if good:
+            break
+    report(f"{name}: {iterations} iterations{', reference quality' * good}", line, "2000 times")
+    report(f"{name}: default settings, --scatter none", run(scatter="none")[0])
+    report(f"{name}: default settings, where scores include the scatter", run()[0], default_target)
+
+
+def speed(args):
+    synthesis(*(("ieb_512", args, "700 times") if args.device == "cuda" else ("ieb_256", args)))
+
+
+def bands(args):
+    synthesis("i_5band_256", args)
+
+
+def single(args):
+    gpu = args.device == "cuda"
+    example = load("ieb_512" if gpu else "ieb_256", args)
+    seconds = typical(lambda: dustgen.Model(example, device=args.device).sample(1, seed=0), 3)
+    report(f"one realisation of 3×{example.shape[0]}², warm", f"{seconds:.2f} s", "1 s" * gpu)
+    with tempfile.TemporaryDirectory() as folder:
+        dustgen.write(example, f"{folder}/in.h5")
+        command = [sys.executable, "-m", "dustgen", "generate", f"{folder}/in.h5", "-o", f"{folder}/out.npy"]
+        seconds, _ = timed(lambda: subprocess.run([*command, "--device", args.device], check=True, capture_output=True))
+    report("the same from a cold command", f"{seconds:.1f} s", "20 s" * gpu)
+
+
+def coefficients(args):
+    import pywph
+
+    x = torch.tensor(load("ieb_256", args).data[0, 0, 1], device=args.device)
+    theirs = pywph.WPHOp(256, 256, 7, L=4, dn=4, device=0 if args.device == "cuda" else "cpu")
+    engines = theirs, lambda x: dustgen.wph.coefficients(x, J=7).values
+    for gradient in (False, True):
+
+        def work(engine, gradient=gradient):
+            values = engine(x.clone().requires_grad_(gradient))
+            return values.abs().square().sum().backward() if gradient else values
+
+        slow, fast = (typical(lambda e=e: work(e), repeats) for e, repeats in zip(engines, (3, 21), strict=True))
+        case = f"wph.coefficients of 256², {'with' if gradient else 'no'} gradient"
+        report(case, f"{fast * 1e3:.0f} ms, {slow / fast:.0f} times PyWPH", "40 times" * (args.device == "cpu"))
+
+
+def peak_memory(side, batch, device):
+    """Bytes for each realisation of a batch, in a process of its own."""
+    example = rough_sky(side)
+    dustgen.Model(rough_sky(32), iterations=1, device=device).sample(seed=0)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    dustgen.Model(example, iterations=4, device=device).sample(batch, seed=0, batch=batch)
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / batch
+    return (
+        (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+        * (1 if sys.platform == "darwin" else 1024)
+        / batch
+    )
+
+
+def memory(args):
+    for side, batch, target in ((512, 16 if args.device == "cuda" else 1, "0.5 GB"), (2048, 1, "12 GB")):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            size = pool.apply(peak_memory, (side, batch, args.device))
+        report(f"memory for each 3×{side}², in a batch of {batch}", f"{size / 1e9:.2f} GB", target)
+
+
+def growth(args):
+    """The time of an iteration for each pixel, at the usual batch."""
+    cost = {}
+    for side in (256, 509, 512, 558, 1024, 2048):
+        model, marks = dustgen.Model(rough_sky(side), scatter="none", iterations=8, device=args.device), []
+        n = model.batch_size()
+        model.sample(n, seed=0, progress=lambda *_, marks=marks: marks.append(timed(time.perf_counter)[1]))
+        cost[side] = statistics.median(np.diff(marks)) / (n * side**2)
+    report("ns for each pixel and iteration", ", ".join(f"{side}²: {1e9 * t:.3g}" for side, t in cost.items()))
+    report("2048² over 256²", f"{cost[2048] / cost[256]:.2f}", "2")
+    report("509² and 558² over 512²", f"{cost[509] / cost[512]:.2f}, {cost[558] / cost[512]:.2f}", "1.5")
+    side = 512 if args.device == "cuda" else 256
+    report(
+        f"an iteration at {side}² over its wavelet FFTs alone",
+        f"{cost[side] * side**2 / fft_floor(side, args.device):.1f}",
+    )
+
+
+def fft_floor(side, device):
+    """The seconds for the transforms of one realisation's 12 wavelet fields and moduli, both ways, over all octaves."""
+    batch = 16 if device == "cuda" else 1
+    z = torch.randn(batch, 12, side, side, dtype=torch.complex64, device=device)
+    m = z.real.contiguous()
+    one = typical(
+        lambda: (
+            torch.fft.fft2(torch.fft.ifft2(z, norm="forward")),
+            torch.fft.irfft2(torch.fft.rfft2(m), norm="forward"),
+        ),
+        21,
+    )
+    return one * (2 + 1 / 3) / batch
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("maps", nargs="?", type=Path, metavar="MAPS")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--no-reference", action="store_true", help="time dustgen alone")
+    args = parser.parse_args()
+    args.device = pick_device(args.device).type
+    where = torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    print(f"dustgen {dustgen.__version__}, torch {torch.__version__}, {where}")
+    for part in args.only:
+        globals()[part](args)
+
+
+if __name__ == "__main__":
+    main()
