@@ -2,12 +2,12 @@
 
 Each network is trained on one draw of the simulated cloud, through a dust model, and tested on independent draws. The
 data are Q and U in LiteBIRD's 140 and 280 GHz bands, on a periodic patch. The summaries are the BB spectra of the
-fitter's CMB and dust maps, and the dust amplitude is marginalised.
+fitter's CMB and dust maps, and the dust amplitude is marginalised. The quick form has two small examples, wider limits
+and no paper model.
 
     python validation/coverage.py [--quick] [--device cuda] [-o coverage.png]
 """
 
-import argparse
 import contextlib
 import io
 import multiprocessing
@@ -22,9 +22,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from study import Table, options
 
 import dustgen
 from dustgen.inference import Simulator, fitted_spectra
+from dustgen.runtime import generator, pick_device
 from dustgen.sky.instruments import instrument
 from dustgen.stats.style import GREY, panels
 
@@ -48,8 +50,8 @@ class Scale(NamedTuple):
 FULL, QUICK = Scale(64, 32.0, 10, 128, 10000, 1000), Scale(32, 24.0, 2, 32, 4000, 300)
 
 
-def clouds(scale, seed, device, **options):
-    return dustgen.simulate(scale.size, FREQS, seed, width=scale.width, device=device, **options)
+def clouds(scale, seed, device, **which):
+    return dustgen.simulate(scale.size, FREQS, seed, width=scale.width, device=device, **which)
 
 
 def simulator(dust, device, prior=PRIOR):
@@ -69,7 +71,7 @@ def held_out(scale, device):
     sky = clouds(scale, 2, device, n=scale.tests)
     made = simulator(sky, device)
     theta = made.sample(scale.tests, seed=2)[0]
-    random, data = dustgen.runtime.generator(3), []
+    random, data = generator(3), []
     for dust, rows in zip(sky.blocks(100), theta.split(100), strict=True):
         values = dict(zip(made.names, rows.T, strict=True))
         maps = made.observer(torch.from_numpy(dust.data), values, random)
@@ -150,34 +152,34 @@ def plot(ranks, path):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="2 small examples, wider limits, and no paper model")
-    parser.add_argument("--device", default="cpu")
+    parser = options(__doc__)
     parser.add_argument("-o", "--output", default="coverage.png", help="the plot of simulation-based calibration")
-    options = parser.parse_args()
-    scale = QUICK if options.quick else FULL
-    truth, draws = run(scale, options.device, MODELS[:2] if options.quick else MODELS)
+    args = parser.parse_args()
+    scale, points, widest = (QUICK, 10, 0.5) if args.quick else (FULL, 5, 1 / 3)
+    truth, draws = run(scale, str(pick_device(args.device)), MODELS[:2] if args.quick else MODELS)
     ranks = {name: ((x < truth).sum(1) + 0.5) / (POSTERIOR_DRAWS + 1) for name, x in draws.items()}
-    widths = {name: x.std(1).mean() / (np.ptp(PRIOR["r"]) / 12**0.5) for name, x in draws.items()}
+    plot({name: each for name, each in ranks.items() if name != "no dust"}, args.output)
     print(*(f"{name} {value:g}" for name, value in scale._asdict().items()), sep=", ")
-    print(f"{'trained on':12}{'68%':>6}{'95%':>6}{'σ/prior':>9}{'bias in r':>11}  68% / 95% of each example")
-    for name, each in ranks.items():
-        inner, outer = (covered(each, level) for level in LEVELS)
-        own = " ".join(f"{a:.0f}/{b:.0f}" for a, b in zip(inner, outer, strict=True)) if name in MODELS else ""
-        bias = (draws[name].mean(1) - truth).mean()
-        print(f"{name:12}{inner.mean():6.1f}{outer.mean():6.1f}{widths[name]:9.2f}{bias:+11.4f}  {own}")
-    plot({name: each for name, each in ranks.items() if name != "no dust"}, options.output)
-    points, widest = (10, 0.5) if options.quick else (5, 1 / 3)
-    errors = [abs(covered(ranks["default"], level).mean() - 100 * level) for level in LEVELS]
-    checks = {
-        f"default covers within {points} points of 68% and 95%": max(errors) <= points,
-        f"its posterior is at most {widest:.2f} as wide as the prior": widths["default"] <= widest,
-        "dust matters: without it, under half of the 95% intervals cover": covered(ranks["no dust"], 0.95).mean() < 50,
-    }
-    for text, passed in checks.items():
-        print("pass" if passed else "FAIL", text)
-    return int(not all(checks.values()))
+    with Table() as table:
+        table.within(
+            "no dust: coverage of the 95% intervals, so dust matters", covered(ranks.pop("no dust"), 0.95)[0], high=50
+        )
+        for name, each in ranks.items():
+            for level in LEVELS:
+                label, own = f"{name}: coverage of the {level:.0%} intervals", covered(each, level)
+                if name == "default":
+                    table.within(label, own.mean(), 100 * level - points, min(100, 100 * level + points))
+                else:
+                    table.show(label, own.mean())
+                if len(own) > 1:
+                    table.show("    each example", " ".join(f"{value:.0f}" for value in own))
+            label, width = f"{name}: σ(r) over the prior's", draws[name].std(1).mean() / (np.ptp(PRIOR["r"]) / 12**0.5)
+            if name == "default":
+                table.within(label, width, high=widest)
+            else:
+                table.show(label, width)
+            table.show(f"{name}: mean error of r", (draws[name].mean(1) - truth).mean())
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,11 +1,11 @@
 """Does an ensemble survive kills, a dead worker, a full disk and a second command, bit for bit?
 
 It also compares the peak memory of a small and a large set, and two workers with one process on two cores.
+Every trial runs on the CPU.
 
     python validation/failures.py [--quick] [--small-disk FOLDER] [--only kills worker ...]
 """
 
-import argparse
 import contextlib
 import hashlib
 import os
@@ -21,6 +21,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from study import Table, options
 
 import dustgen
 
@@ -40,16 +41,16 @@ class Bench:
         for size in (32, 64):
             dustgen.write(dustgen.simulate(size, seed=0, device="cpu"), self.home / f"example{size}.h5")
 
-    def start(self, folder, *options, n=None, size=32):
-        arguments = [self.home / f"example{size}.h5", "-n", n or self.n, "--seed", 1, "--device", "cpu", *options]
+    def start(self, folder, *extra, n=None, size=32):
+        arguments = [self.home / f"example{size}.h5", "-n", n or self.n, "--seed", 1, "--device", "cpu", *extra]
         if size == 32:
             arguments += ["--iterations", 5, "--batch", 4]
         command = [*COMMAND, *map(str, arguments), "-o", f"{self.home / folder}/"]
         return psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
-    def run(self, folder, *options, **sizes):
+    def run(self, folder, *extra, **sizes):
         """The seconds and peak megabytes of a run that must succeed."""
-        begun, process = time.monotonic(), self.start(folder, *options, **sizes)
+        begun, process = time.monotonic(), self.start(folder, *extra, **sizes)
         errors = process.stderr.read()
         _, status, usage = os.wait4(process.pid, 0)
         if status:
@@ -148,30 +149,33 @@ def speed(bench):
     return f"{n} at 64²: one process {one:.1f} s, two workers {two:.1f} s", two <= one
 
 
-TRIALS = {trial.__name__: trial for trial in (kills, worker, disk, twice, memory, speed)}
+TRIALS = {
+    "kills": (kills, "killed at random moments", "the same bits"),
+    "worker": (worker, "a Dask worker killed", "the same bits"),
+    "disk": (disk, "a full disk", "the same bits"),
+    "twice": (twice, "two commands on one folder", "the same bits"),
+    "memory": (memory, "peak memory", "within 5%"),
+    "speed": (speed, "two workers against one process", "no slower"),
+}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="6 kills, not 20, and smaller sets")
+    parser = options(__doc__)
     parser.add_argument("--only", nargs="+", choices=TRIALS, default=TRIALS)
     parser.add_argument(
         "--small-disk", type=Path, help="a spare disk of 10 MB or so, to be filled; else a limit on file size stands in"
     )
-    options = parser.parse_args()
-    if options.small_disk and psutil.disk_usage(str(options.small_disk)).total > 1e9:
-        parser.error(f"{options.small_disk} would be filled, and its disk is over 1 GB: mount a small tmpfs")
+    args = parser.parse_args()
+    if args.small_disk and psutil.disk_usage(str(args.small_disk)).total > 1e9:
+        parser.error(f"{args.small_disk} would be filled, and its disk is over 1 GB: mount a small tmpfs")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     os.environ.setdefault("OMP_NUM_THREADS", "2")
-    failed = False
-    with tempfile.TemporaryDirectory() as home:
-        bench = Bench(Path(home), options.quick, options.small_disk)
-        for name in options.only:
-            measured, passed = TRIALS[name](bench)
-            print(f"{'pass' if passed else 'FAIL'}  {name:7} {measured}", flush=True)
-            failed |= not passed
-    return int(failed)
+    with tempfile.TemporaryDirectory() as home, Table() as table:
+        bench = Bench(Path(home), args.quick, args.small_disk)
+        for name in args.only:
+            trial, title, expected = TRIALS[name]
+            table.check(title, expected, *trial(bench))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
