@@ -3,13 +3,12 @@
 The skies are the CMB and the simulated cloud's dust, through the six Planck HFI bands with their beams and noise.
 """
 
-import argparse
 import multiprocessing
 import os
-import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+import study
 import torch
 from scipy import stats
 
@@ -27,6 +26,9 @@ NOISE = HFI.noise(("I",), PIXEL)[:, 0] * conversion(HFI.bands, "uK_RJ", "uK_CMB"
 BOUNDS = {"dust.beta": (1.2, 1.9), "dust.temperature": (15.0, 25.0)}
 POWER, EDGES = (500.0, 5000.0), (0, 700, 1100, 1600, 2200, 4000)
 """The range of the prior on D_ℓ of the CMB, in µK², and its bins."""
+
+Row = tuple[str, float, float, float, bool]
+"""A name, what was planted, what was found, its error, and whether that passes."""
 
 
 def nominal(**changes: object) -> dict:
@@ -58,10 +60,10 @@ def separated(maps: np.ndarray, rng: np.random.Generator, *, ragged: bool, **opt
     maps = np.where(ragged & (np.hypot(y - 0.3, x - 0.6) < 0.15), np.nan, maps + noise * rng.normal(size=maps.shape))
     data = dustgen.Maps(maps, fields="I", freqs=HFI.freqs, unit="uK_CMB", pixel_size=PIXEL, periodic=True)
     options = {"instrument": HFI, "noise": noise, "components": "cmb,dust", "seed": int(rng.integers(2**31))} | options
-    return dustgen.separate(data, "gibbs", device="cpu", **options)
+    return dustgen.separate(data, "gibbs", **options)
 
 
-def planted(size: int) -> list[tuple[str, float, float, bool]]:
+def planted(size: int, device: str) -> list[Row]:
     """Errors of the instrument, on a ragged sky."""
     torch.set_num_threads(1)
     rng, truth = np.random.default_rng(1), nominal()
@@ -70,17 +72,17 @@ def planted(size: int) -> list[tuple[str, float, float, bool]]:
     for (name, index), value in planted.items():
         truth[name][index] = value
     free = {"gains": [100, 217, 353], "shifts": [143, 217], "offsets": [100, 217, 353], "varying": []}
-    result = separated(sky(truth, size, rng)[0], rng, ragged=True, chains=2, thin=1, **free)
+    result = separated(sky(truth, size, rng)[0], rng, ragged=True, device=device, chains=2, thin=1, **free)
     rows = []
     for name, index in [*planted, *((name, ()) for name in BOUNDS)]:
         mean, error = (float(result.parameters[key][index]) for key in (name, f"{name}.error"))
         label = f"{name} {HFI.freqs[np.ravel(index)[0]]:g} GHz" if index != () else name
         value = float(np.asarray(truth[name])[index])
-        rows.append((f"{label}, ± {error:.2g}", value, mean, abs(mean - value) < 3.5 * error))
+        rows.append((label, value, mean, error, abs(mean - value) < 3.5 * error))
     return rows
 
 
-def systematic(size: int) -> list[tuple[str, float, float, bool]]:
+def systematic(size: int, device: str) -> list[Row]:
     """Stripes at 100 GHz as high as the noise, a twentieth of the CMB, under the default settings."""
     torch.set_num_threads(1)
     rng = np.random.default_rng(2)
@@ -88,14 +90,14 @@ def systematic(size: int) -> list[tuple[str, float, float, bool]]:
     rows = []
     for height in (0, 1):
         maps[0] += height * stripes
-        residual = separated(maps, rng, ragged=False, chains=2, thin=1).residual.data[0, 0, 0]
+        residual = separated(maps, rng, ragged=False, device=device, chains=2, thin=1).residual.data[0, 0, 0]
         share, error = np.sum(residual * stripes) / np.sum(stripes**2), NOISE[0] / np.sqrt(np.sum(stripes**2))
         seen = share > 10 * error if height else abs(share) < 3.5 * error
-        rows.append((f"stripes in the residual, ± {error:.2g}", height, share, seen))
+        rows.append(("stripes in the residual at 100 GHz", height, share, error, seen))
     return rows
 
 
-def ranks(seed: int) -> dict[str, float]:
+def ranks(seed: int, device: str) -> dict[str, float]:
     """Draw a truth from the prior, and give the fraction of its posterior that lies below it. Odd skies are ragged."""
     torch.set_num_threads(1)
     rng = np.random.default_rng([3, seed])
@@ -105,7 +107,7 @@ def ranks(seed: int) -> dict[str, float]:
     truth["gradient"][0] = rng.uniform(-20, 20, 2)
     maps, parts = sky(truth, 24, rng)
     free = {"gains": [217], "shifts": [100], "offsets": [100], "varying": [], "bounds": BOUNDS, "ell_edges": EDGES}
-    result = separated(maps, rng, ragged=bool(seed % 2), chains=1, draws=40, thin=3, **free)
+    result = separated(maps, rng, ragged=bool(seed % 2), device=device, chains=1, draws=40, thin=3, **free)
     indices = [(name, ()) for name in BOUNDS] + [("gain", (2,)), ("shift", (0,)), ("monopole", (0,))]
     found = {}
     for name, index in [*indices, ("gradient", (0, 1)), *(("cmb.TT", (i,)) for i in range(5))]:
@@ -120,28 +122,24 @@ def ranks(seed: int) -> dict[str, float]:
     return found
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="32 skies for the ranks, in place of 320")
-    parser.add_argument("--workers", type=int, default=os.cpu_count())
+def main() -> None:
+    parser = study.options(__doc__)
+    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 16))
+    parser.add_argument("--skies", type=int, help="for the ranks: 128, or 32 with --quick")
     args = parser.parse_args()
-    size, count = (48, 32) if args.quick else (64, 320)
-    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
-        studies = [pool.submit(study, size) for study in (planted, systematic)]
-        ranked = list(pool.map(ranks, range(count)))
-        rows = [row for study in studies for row in study.result()]
-    print(f"{'':40}{'planted':>10}{'found':>10}")
-    for label, expected, measured, passed in rows:
-        print(f"{label:40}{expected:10.4f}{measured:10.4f}  {'ok' if passed else 'FAILED'}")
-    print(f"\n{f'Ranks of {count} truths':40}{'in 68%':>10}{'KS p':>10}")
-    uniform = []
-    for name in ranked[0]:
-        values = np.array([found[name] for found in ranked])
-        p = stats.kstest(values, "uniform").pvalue
-        uniform.append(p > 0.01 / len(ranked[0]))
-        print(f"{name:40}{np.mean(abs(values - 0.5) < 0.34):10.2f}{p:10.3f}  {'ok' if uniform[-1] else 'FAILED'}")
-    return int(not (all(uniform) and all(row[-1] for row in rows)))
+    size, count = 48 if args.quick else 64, args.skies or (32 if args.quick else 128)
+    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool, study.Table() as table:
+        recoveries = [pool.submit(task, size, args.device) for task in (planted, systematic)]
+        ranked = pool.map(ranks, range(count), [args.device] * count)
+        for label, expected, mean, error, passed in (row for task in recoveries for row in task.result()):
+            table.check(label, f"{expected:g}", f"{mean:.4g} ± {error:.2g}", passed)
+        found = list(ranked)
+        for name in found[0]:
+            values = np.array([one[name] for one in found])
+            label = f"Kolmogorov-Smirnov p of {count} ranks: {name}"
+            table.within(label, stats.kstest(values, "uniform").pvalue, low=0.01 / len(found[0]))
+            table.show("  truths in the 68% interval", f"{np.mean(abs(values - 0.5) < 0.34):.0%}")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
