@@ -16,6 +16,13 @@ Progress = Callable[[float, float], None]
 """Called with the work done so far and the total."""
 
 
+def part_of(progress: Progress | None, index: float, count: float, size: float = 1) -> Progress | None:
+    """The callback for a part of some work of `count` units, which starts at `index` and is `size` units long."""
+    if progress is None:
+        return None
+    return lambda done, total: progress(index + size * done / total, count)
+
+
 def pick_device(device: str | torch.device = "auto") -> torch.device:
     """The device that a name stands for; "auto" is a GPU where there is one."""
     name = str(device)

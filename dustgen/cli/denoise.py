@@ -1,11 +1,11 @@
 """`dustgen denoise`."""
 
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from dustgen.cli.options import Device, Inputs, Output, Overwrite, Seed, noise_option, progress_bar, reads_maps
+from dustgen.cli.options import Device, Inputs, Output, Overwrite, Seed, noise_option, option, progress_bar, reads_maps
 
 
 @reads_maps
@@ -14,15 +14,11 @@ def denoise(
     output: Output,
     noise: Annotated[
         str | None,
-        typer.Option(
-            metavar="RMS|FILE", help="The rms of white noise in a pixel: one, one per field or band, or a map."
-        ),
+        option("RMS|FILE", "The rms of white noise in a pixel: one, one per field or band, or a map."),
     ] = None,
-    noise_samples: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Realisations of the noise, with or without the CMB.")
-    ] = None,
-    iterations: Annotated[int, typer.Option(metavar="K", help="The most steps of the descent.")] = 20,
-    draws: Annotated[int, typer.Option(metavar="N", help="Noisy copies measured at each step.")] = 8,
+    noise_samples: Annotated[str | None, option("FILE", "Realisations of the noise, with or without the CMB.")] = None,
+    iterations: Annotated[int, option("K", "The most steps of the descent; 20 by default.")] = 20,
+    draws: Annotated[int, option("N", "Noisy copies measured at each step; 8 by default.")] = 8,
     seed: Seed = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -36,11 +32,11 @@ def denoise(
     level = noise_option(noise, inputs) if noise else None
     samples = read_samples(noise_samples, data) if noise_samples else None
     with progress_bar("Denoising") as progress:
-        options = {"iterations": iterations, "draws": draws, "seed": seed, "device": device}
+        options: dict[str, Any] = {"iterations": iterations, "draws": draws, "seed": seed, "device": device}
         clean = synthesis.denoise(data, level, noise_samples=samples, progress=progress, **options)
     write(clean, output, overwrite)
     initial, final = clean.provenance["loss"]
     typer.echo(
-        f"{output}: denoised with seed {clean.provenance['seed']}; the mismatch with the data's statistics fell from "
+        f"Wrote {output}: denoised with seed {clean.provenance['seed']}; the mismatch with the data fell from "
         f"{initial:.2g} to {final:.2g} ({time.perf_counter() - began:.1f} s)"
     )

@@ -25,12 +25,12 @@ class Channels:
     P = Q + iU in the first band, and of the change in P/I from the first band in the others. Each band is then taken
     from the next. Lastly, channels are standardised, and those that are constant are set aside.
 
-    With `linear`, nothing is stretched or divided, so that added noise stays added noise.
+    With `linear`, nothing is stretched, divided or subtracted, so that noise stays in its own channel.
     """
 
     def __init__(self, example: Maps, domain: Domain, *, linear: bool = False) -> None:
         fields, device = example.fields, domain.valid.device
-        self.fields, self.bands = fields, example.sizes[1]
+        self.fields, self.bands, self.linear = fields, example.sizes[1], linear
         self.stokes = {"Q", "U"} <= set(fields)
         pair = "QU" if self.stokes else "EB"
         self.pair = [fields.index(name) for name in pair] if set(pair) <= set(fields) else []
@@ -123,7 +123,7 @@ class Channels:
         """Set the linear steps from the example's variables (variable, valid pixel)."""
         count = len(self.fields)
         order = [*range(count), *(b * count + f for f in range(count) for b in range(1, self.bands))]
-        previous = self._predecessors(values)
+        previous = {} if self.linear else self._predecessors(values)
         differences = torch.eye(len(values), dtype=values.dtype, device=values.device)
         for index, before in previous.items():
             differences[index, before] = -1

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 
-from dustgen.errors import DustgenError
+from dustgen.errors import DustgenError, whole_number
 from dustgen.maps import Maps
 from dustgen.maps.domain import Domain
 from dustgen.maps.fourier import wavenumbers
@@ -16,13 +16,12 @@ from dustgen.runtime import Progress, generator, pick_device, pick_seed
 from dustgen.stats.scales import CORNER, Scales
 from dustgen.synthesis import cost
 from dustgen.synthesis.channels import Channels
-from dustgen.synthesis.model import checked_example
 from dustgen.synthesis.objective import Emphasis, ScatteringObjective
 from dustgen.synthesis.problem import Problem, solve
-from dustgen.synthesis.settings import whole_number
-from dustgen.synthesis.spectrum import Colour, Filter, isotropic, matrix_power
+from dustgen.synthesis.settings import checked_example
+from dustgen.synthesis.spectrum import SECTORS, Colour, Filter, isotropic, matrix_power
 from dustgen.version import __version__
-from dustgen.wph.wavelets import octave_count
+from dustgen.wph.wavelets import Shape, octave_count
 
 EMPHASIS = Emphasis(spectrum=3, anisotropy=0, perimeter=0, euler=0, decay=1)
 """Noise hides the level sets and the finer anisotropy, and makes the spectrum harder to hold."""
@@ -30,6 +29,7 @@ CLOSE_ENOUGH = 0.6
 """The descent stops at this share of the mismatch between draws of the noise. Further steps would fit the noise."""
 REACH = 3.0
 """Activity is smoothed over this many radians of the scale where signal and noise are equal."""
+FINEST = 3 * SECTORS
 SPECTRUM_DRAWS = 16
 LEAST_SIGNAL = 1e-3
 """The signal is taken to have at least this share of the data's power."""
@@ -115,7 +115,7 @@ def _noise_channels(stack: np.ndarray, channels: Channels, domain: Domain) -> Te
 
 
 def _first_estimate(data: Tensor, noises: Tensor, colour: Colour) -> tuple[Tensor, Filter]:
-    """A start that has the signal's covariance, and a square root of that covariance.
+    """A start with the signal's covariance, and a square root of the covariance that the data leave open.
 
     Where the data are white, the signal is a matrix whose eigenvalues are its shares of the power. Multiplying by
     them is the joint Wiener filter, and by their square roots restores the power that it loses. The restored part is
@@ -125,22 +125,33 @@ def _first_estimate(data: Tensor, noises: Tensor, colour: Colour) -> tuple[Tenso
     amplitude = colour.amplitude(shape)[:count]
     total = isotropic(colour.covariance[:, :count, :count])
     noise = isotropic(torch.stack([colour.measure(draw) for draw in noises]).mean(0))
+    _check_level(noise, total)
     root, inverse_root = matrix_power(total, 0.5), matrix_power(total, -0.5)
     shares, axes = torch.linalg.eigh(inverse_root @ (total - noise) @ inverse_root)
     shares = shares.clamp(LEAST_SIGNAL, 1)[:, None]
-    white = Filter(colour.lay_out(axes.mT @ inverse_root, shape))(rfft2(data) / amplitude)
-    white[..., 0, 0] = 0
+    white = Filter(colour.lay_out(inverse_root, shape))(rfft2(data - data.mean((2, 3), keepdim=True)) / amplitude)
 
     def coloured(gains: Tensor) -> Filter:
-        return Filter(colour.lay_out(root @ (axes * gains), shape) * amplitude[:, None])
+        return Filter(colour.lay_out(root @ (axes * gains) @ axes.mT, shape) * amplitude[:, None])
 
-    wiener, restored = (irfft2(coloured(gains)(white), s=shape) for gains in (shares, shares.sqrt() - shares))
-    telling = colour.lay_out(axes * shares * (1 - shares).sqrt(), shape)
-    k = wavenumbers(shape, half=True, device=data.device).float()
-    emphasis = telling.square().sum((0, 1)) + 1e-20
-    typical = (emphasis * k).sum() / emphasis.sum()
+    lost, restored = (irfft2(coloured(gains)(white), s=shape) for gains in (1 - shares, shares.sqrt() - shares))
+    activity = _activity(white, colour.lay_out((axes * shares * (1 - shares).sqrt()) @ axes.mT, shape), shape)
+    return data - lost + restored * activity, coloured((shares * (1 - shares)).sqrt())
+
+
+def _activity(white: Tensor, telling: Tensor, shape: Shape) -> Tensor:
+    """The local energy, of rms 1, of white data under a filter that picks the scales where signal meets noise."""
+    k, emphasis = wavenumbers(shape, half=True, device=white.device).float(), telling.square().sum((0, 1)) + 1e-20
+    smoothing = torch.exp(-((REACH * k * emphasis.sum() / (emphasis * k).sum()) ** 2))
     energy = irfft2(Filter(telling)(white), s=shape).square().sum(1, keepdim=True)
-    activity = irfft2(rfft2(energy) * torch.exp(-((REACH * k / typical) ** 2)), s=shape).clamp_min(1e-10)
-    start = wiener + restored * activity / activity.square().mean().sqrt()
-    signal_root = colour.lay_out(root @ (axes * shares.sqrt()) @ axes.mT, shape) * amplitude[:, None]
-    return start + data.mean((2, 3), keepdim=True), Filter(signal_root)
+    activity = irfft2(rfft2(energy) * smoothing, s=shape).clamp_min(1e-10)
+    return activity / activity.square().mean().sqrt()
+
+
+def _check_level(noise: Tensor, total: Tensor) -> None:
+    ratios = noise.diagonal(dim1=1, dim2=2) / total.diagonal(dim1=1, dim2=2)
+    if (excess := ratios[-FINEST:].median(0).values.max()) > 2:
+        raise DustgenError(
+            f"the noise has {excess:.3g} times the data's power at the finest scales: check its level and unit, and "
+            "give realisations of it (--noise-samples) if it is not white"
+        )

@@ -116,7 +116,7 @@ class _LBFGS:
         with torch.enable_grad():
             point = point.detach().requires_grad_()
             value = self.loss(point)
-            return value.detach(), torch.autograd.grad(value.sum(), point)[0]
+            return value.detach(), torch.autograd.grad(value.sum(), point)[0].contiguous()
 
     def _remember(self, sy: Tensor, yy: Tensor) -> None:
         """Take in the newest pair, from the products of its y with every s and every y."""

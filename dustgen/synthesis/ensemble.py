@@ -73,6 +73,8 @@ def generate_ensemble(
         Where each worker computes; by default the model's device.
     """
     _check_request(n, batch, workers, scheduler, shard)
+    if model.given:
+        raise DustgenError("a folder holds unconditional realisations: with given maps, write to a file")
     folder, device = Path(folder).expanduser().absolute(), device or str(model.device)
     job = _Job(model.example, json.loads(json.dumps(model.settings)), device)
     with ExitStack() as stack:

@@ -8,9 +8,9 @@ import numpy as np
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps
 from dustgen.maps.beams import extra_width
-from dustgen.maps.core import resized_wcs
 from dustgen.maps.domain import is_periodic
 from dustgen.maps.fourier import multipoles_per_wavenumber
+from dustgen.maps.grid import resized_wcs
 from dustgen.maps.units import conversion, same_frequencies
 from dustgen.wph.wavelets import Shape, fast_side
 
@@ -46,7 +46,8 @@ class Given:
     def ordered(self, example: Maps) -> Maps:
         """The example with its bands in the order of `values`."""
         freqs = example.freqs and tuple(example.freqs[band] for band in self.bands)
-        return example.replace(data=example.data[:, self.bands], freqs=freqs)
+        beams = None if example.beams is None else example.beams[self.bands]
+        return example.replace(data=example.data[:, self.bands], freqs=freqs, beams=beams)
 
     def complete(self, samples: Maps) -> Maps:
         """Realisations with the given pixels to the last bit, the example's order of bands, and the given place."""
@@ -101,17 +102,18 @@ def lay_out(maps: Maps, example: Maps, size: list[int] | None, lmax: float | Non
     for own, field in enumerate(fields):
         units, factor = (maps.units[own], example.units[field]), np.ones(len(bands))
         if None not in units and units[0] != units[1]:
-            factor = factor * conversion(*units, maps.freqs, pixel_size=maps.pixel_size)
+            beam = None if maps.beams is None else maps.beams[:, own]
+            factor = factor * conversion(*units, maps.freqs, pixel_size=maps.pixel_size, beam=beam)
         values[: len(bands), field, : maps.shape[0], : maps.shape[1]] = maps.data[0, :, own] * factor[:, None, None]
     pixel_size = maps.pixel_size or (example.pixel_size and example.pixel_size * zoom)
     if lmax is not None and not pixel_size:
         raise DustgenError("given_lmax is a multipole, which needs the size of a pixel: give --pixel-size")
-    highest, beam = math.inf, 0.0
+    highest, blur = math.inf, 0.0
     if pixel_size and lmax is not None:
         highest = lmax / multipoles_per_wavenumber(pixel_size)
     if pixel_size and maps.beams is not None and example.beams is not None:
-        beam = float(extra_width(example.beams.max(), maps.beams.max())) / pixel_size
-    given = Given(maps, values, bands + [b for b in range(example.sizes[1]) if b not in bands], zoom, highest, beam)
+        blur = float(extra_width(example.beams.max(), maps.beams.max())) / pixel_size
+    given = Given(maps, values, bands + [b for b in range(example.sizes[1]) if b not in bands], zoom, highest, blur)
     if not given.present.any():
         raise DustgenError("the given maps have no valid pixel: there is nothing to hold")
     if given.present.all() and not given.holes and not given.large_scales:

@@ -23,6 +23,7 @@ from dustgen.wph.wavelets import frequencies
 
 TAPER = 3.0
 """Steps fade in over this many pixels from a held one."""
+ROUNDS = 12
 LEAST_TRANSFER = 0.5
 """Under a wider beam, the modes that keep this much of their amplitude are held."""
 
@@ -41,24 +42,31 @@ class Hold:
         self.values, self.known = (values / self.gain).nan_to_num(), values.isfinite()
         self.present = self.known.any(-1, keepdim=True).any(-2, keepdim=True)
         self.scales = _LargeScales(given, objective.device) if given.large_scales else None
-        self.taper = None if self.scales else _taper(given, objective.device)
+        self.taper = _taper(given, objective.device)
         self.rows = self.present.flatten().nonzero()[:, 0]
         self.regression = None if given.present.all() else Filter(self._regression())
         self.whole_maps = not given.holes and not given.large_scales
 
     def problem(self, origin: Tensor, target: Tensor) -> Problem:
-        """The descent from Gaussian channels (n, channel, y, x) towards some statistics."""
+        """The descent from Gaussian channels (n, channel, y, x) towards some statistics.
+
+        Holes take their share of the target, and the held pixels keep their own statistics.
+        """
         channels, objective = self.channels, self.objective
         drawn = channels.inverse(origin)
         observed = self._completed(drawn)
-        start = self._impose(drawn, observed)
+        start = drawn
+        if self.scales:
+            gap = channels.forward(observed) - channels.forward(self.scales.blur(drawn))
+            start = torch.where(self.present, channels.inverse(origin + self.scales.lift(gap)), drawn)
+        start = self._impose(start, observed)
         if self.regression:
             surprise = (channels.variables(start) - channels.variables(drawn))[:, self.rows]
             start = self._impose(channels.inverse(origin + _filtered(self.regression, surprise)), observed)
         x = channels.forward(start)
-        if self.taper is not None and self.given.present.all():
-            share = 1 - self.known.float().mean()
-            target = objective.shifted(objective.measure(x), share * (target - objective.measure(origin)))
+        if not self.scales and self.given.present.all():
+            held = self.known.flatten(0, 2).all(0)
+            target = target.lerp(objective.measure_within(x, held), held.float().mean()) if held.any() else target
         base, seen = channels.inverse(x), self._equaliser(x)
 
         def maps(u: Tensor) -> Tensor:
@@ -102,12 +110,11 @@ class Hold:
         """Maps changed to agree with what is held. Large scales are approached under the stretch, to stay positive."""
         if not self.scales:
             return torch.where(self.present, observed, maps)
-        stretch, wanted = self.channels.stretch, self.scales.lift(observed, sharpen=True)
-        for _ in range(6):
-            gap = stretch(wanted) - stretch(self.scales.part(maps))
-            maps = self.channels.unstretch(
-                stretch(maps) + self.present * gap.where(~self.channels.logs, gap.clamp(-1, 1))
-            )
+        stretch, unstretch, logs = self.channels.stretch, self.channels.unstretch, self.channels.logs
+        wanted, level = self.scales.lift(observed, sharpen=True), unstretch(self.scales.lift(stretch(observed)))
+        for _ in range(ROUNDS):
+            gap = self.present * (stretch(level + wanted - self.scales.part(maps)) - stretch(level))
+            maps = unstretch(stretch(maps) + torch.where(logs, gap.clamp(-0.5, 0.5), gap))
         return maps + self.present * (wanted - self.scales.part(maps))
 
     def _free(self, change: Tensor) -> Tensor:

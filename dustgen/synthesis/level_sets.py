@@ -63,7 +63,8 @@ def shape_weights(x: Tensor, weights: Tensor | None = None) -> Tensor:
     for dy, dx in ((0, 1), (1, 0), (1, 1), (1, -1)):
         lowest[dy, dx] = (x < x.roll((-dy, -dx), (-2, -1))).view(torch.int8)
         lowest[-dy, -dx] = 1 - lowest[dy, dx].roll((dy, dx), (-2, -1))
-    perimeter, euler = [], []
+    perimeter: list[Tensor] = []
+    euler: list[Tensor] = []
     for dy, dx in product((1, -1), repeat=2):
         edges = lowest[dy, 0] + lowest[0, dx]
         parts = 1 - edges, 1 - 2 * edges + 4 * (lowest[dy, 0] & lowest[0, dx] & lowest[dy, dx])

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dustgen.errors import DustgenError
+from dustgen.errors import DustgenError, whole_number
 from dustgen.maps import Maps
 from dustgen.maps.domain import Domain
 from dustgen.maps.lazy import check_memory
-from dustgen.runtime import Progress, generator, pick_device, pick_seed
+from dustgen.runtime import Progress, generator, part_of, pick_device, pick_seed
 from dustgen.sky.continuation import continue_spectrum
 from dustgen.stats.bootstrap import bootstrap_weights
 from dustgen.stats.scales import resolved_scales
@@ -23,14 +23,11 @@ from dustgen.synthesis.holding import Hold
 from dustgen.synthesis.objective import Emphasis, ScatteringObjective
 from dustgen.synthesis.paper import PaperObjective
 from dustgen.synthesis.problem import Objective, Problem, solve
-from dustgen.synthesis.settings import SIDES, checked, whole_number
+from dustgen.synthesis.settings import ITERATIONS, checked, checked_example, with_defaults
 from dustgen.version import __version__
 from dustgen.wph.labels import CLASSES
 from dustgen.wph.wavelets import Shape, octave_count
 
-ITERATIONS = 40
-PAPER_ITERATIONS = 100
-"""The paper takes twice as many for several bands."""
 LARGE_SCALES_HELD = {"histogram": 0.1, "perimeter": 0.0, "euler": 0.0}
 """Large scales decide most of a histogram, so small ones are not bent to mend it."""
 START, BOOTSTRAP = 0, 1
@@ -87,15 +84,28 @@ class Model:
         device: str | torch.device = "auto",
     ) -> None:
         self.example, self.device = checked_example(example), pick_device(device)
-        settings = {"model": model, "scatter": scatter, "iterations": iterations, "size": size, "J": J, "L": L}
+        settings: dict[str, Any] = {
+            "model": model,
+            "scatter": scatter,
+            "iterations": iterations,
+            "size": size,
+            "J": J,
+            "L": L,
+        }
         settings |= {"out_freqs": out_freqs, "beta": beta, "temperature": temperature, "lmin": lmin, "lmax": lmax}
         settings |= {"given_lmax": given_lmax, "emphasis": emphasis}
-        self.settings = _with_defaults(checked(settings), example, conditional=given is not None)
+        self.settings = with_defaults(checked(settings), example, conditional=given is not None)
         self.given = None if given is None else lay_out(given, example, self.settings["size"], given_lmax)
         self.shape: Shape = self.given.shape if self.given else tuple(self.settings["size"] or example.shape)  # type: ignore[assignment]
         self._grid = self.given.grid if self.given else self.shape
         self._values = math.prod((*example.sizes[1:3], *self._grid))
-        self.cost = estimate_cost(example, self.settings | {"size": self._grid}, self.device)
+        self.cost = cost.estimate(
+            model,
+            math.prod(example.sizes[1:3]),
+            max(self._grid, example.shape, key=math.prod),
+            self.settings["iterations"],
+            self.device,
+        )
         cost.check_fits(self.cost)
         self._continued(example)
         self.domain = Domain.of(example, self.device)
@@ -144,7 +154,9 @@ class Model:
         while done < n:
             part = slice(done, min(done + batch, n))
             try:
-                maps, loss = self._draw(seed, range(start, start + n)[part], _share(progress, part, n))
+                maps, loss = self._draw(
+                    seed, range(start, start + n)[part], part_of(progress, done, n, part.stop - done)
+                )
             except torch.OutOfMemoryError:
                 if batch == 1:
                     raise DustgenError("the GPU has no room for one realisation: use --device cpu") from None
@@ -203,45 +215,6 @@ class Model:
         return continue_spectrum(maps, freqs, beta=beta, temperature=temperature, device=self.device)
 
 
-def checked_example(example: Maps) -> Maps:
-    """Flat maps of one sky, large enough to measure."""
-    if not isinstance(example, Maps):
-        raise DustgenError(f"the example is a {type(example).__name__}: wrap it, as in dustgen.Maps(array, fields=...)")
-    if example.healpix:
-        raise DustgenError("the example is a whole sphere: cut a flat patch with --patch LON,LAT,SIZE")
-    if len(example) != 1:
-        raise DustgenError(f"the example holds {len(example)} realisations: give one, such as maps[0]")
-    if example.convention == "unstated":
-        raise DustgenError("the convention of the example's Q and U is unknown: give --convention iau or cosmo")
-    if min(example.shape) < SIDES[0] or example.valid.sum() < SIDES[0] ** 2:
-        height, width = example.shape
-        raise DustgenError(f"the example is {height}×{width} with {example.valid.sum()} valid pixels: 8×8 is the least")
-    return example
-
-
-def estimate_cost(
-    example: Maps, settings: Mapping[str, Any] | None = None, device: str | torch.device = "auto"
-) -> cost.Cost:
-    """The time and memory of one realisation, without measuring the example."""
-    settings = _with_defaults({"model": "default", **(settings or {})}, example)
-    shape = max(example.shape, tuple(settings.get("size") or example.shape), key=math.prod)
-    channels = math.prod(example.sizes[1:3])
-    return cost.estimate(settings["model"], channels, (shape[0], shape[1]), settings["iterations"], pick_device(device))
-
-
-def _with_defaults(settings: dict[str, Any], example: Maps, *, conditional: bool = False) -> dict[str, Any]:
-    default = settings["model"] == "default"
-    if (settings.get("emphasis") or conditional) and not default:
-        raise DustgenError(f"emphasis and given maps need the default model, not the {settings['model']} model")
-    if settings.get("given_lmax") is not None and not conditional:
-        raise DustgenError("given_lmax limits what is kept of given maps, and there are none: add --given FILE")
-    iterations = ITERATIONS if default else PAPER_ITERATIONS * (1 + (example.sizes[1] > 1))
-    defaults = {"scatter": "natural" if default and not conditional else "none", "iterations": iterations}
-    return settings | {name: value for name, value in defaults.items() if settings.get(name) is None}
-
-
-def _share(progress: Progress | None, part: slice, n: int) -> Progress | None:
-    """Report the iterations of one batch as its share of n realisations."""
-    if progress is None:
-        return None
-    return lambda done, total: progress(part.start + (part.stop - part.start) * done / total, n)
+def estimate_cost(example: Maps, device: str | torch.device = "auto") -> cost.Cost:
+    """The time and memory of one realisation at default settings, without measuring the example."""
+    return cost.estimate("default", math.prod(example.sizes[1:3]), example.shape, ITERATIONS, pick_device(device))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fft import fft2, irfft2, rfft2
@@ -97,9 +98,8 @@ class ScatteringObjective:
         self.octaves = range(resolved[0], resolved[-1] + 1)
         self.grids = {size: self._grid(size, L) for size in {shape, domain.shape}}
         self.values = bin_values(self.device)
-        self._flat = self._flat_example()
         sampling = None if domain.whole else Sampling(domain)
-        counts = tally(self.example, sampling and sampling.at(0))[0]
+        counts = tally(self.example, sampling.at(0) if sampling else None)[0]
         self.thresholds = Thresholds(counts[0, :, 0], THRESHOLDS, SOFTNESS)
         parts = self._parts(self.example, sampling)
         self.target = _joined(*parts)
@@ -144,10 +144,10 @@ class ScatteringObjective:
         transport = transport_cost(counts, moves, histogram, self.values)
         return (error.square() * self.weight).sum(1) + (transport * self.histogram_weight).sum(1)
 
-    def shifted(self, statistics: Tensor, change: Tensor) -> Tensor:
-        """Statistics plus a change, without negative counts."""
-        values, counts, moves = self._split(statistics + change)
-        return torch.cat([values, counts.clamp_min(0).flatten(1), moves.flatten(1)], 1)
+    def measure_within(self, x: Tensor, region: Tensor) -> Tensor:
+        """The statistics of periodic channels over a region (y, x) alone."""
+        everywhere = Domain.from_mask(np.ones(self.shape, bool), periodic=True, device=self.device)
+        return _joined(*self._parts(x, Sampling(everywhere, region[None].float())))
 
     def _split(self, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         size = len(self.histogram_weight) * BINS
@@ -165,25 +165,19 @@ class ScatteringObjective:
         scattering = Scattering(shape, self.octaves, L, _group_sizes(self.count), self.device)
         return _Grid(shape, full, (window / amplitude).square() / pixels, (rings, sectors), scattering)
 
-    def _flat_example(self) -> tuple[Tensor, Tensor]:
-        """The example's whitened power, ring by ring, and the example with that power divided out."""
-        grid = self.grids[self.domain.shape]
-        spectrum = rfft2(weighted_field(self.views(self.example), self.domain)) * grid.flattening.sqrt()
-        power = grid.cells[0].spread(grid.cells[0].power(spectrum))
-        return power, irfft2(spectrum * power.clamp_min(1e-20).rsqrt(), s=grid.shape, norm="ortho")
-
     def _spectra(self, maps: Tensor, grid: _Grid, sampling: Sampling | None) -> Tensor:
-        """Weights would leak power between the rings of a steep spectrum, so they are applied to the flat example."""
-        if sampling is None:
-            power = squared_modulus(half_transform(maps)) * grid.flattening
-        else:
-            level, flat = self._flat
-            if sampling.draws is not None:
-                flat = (
-                    flat
-                    * (sampling.draws / sampling.draws[:, self.domain.valid].mean(1)[:, None, None]).sqrt()[:, None]
-                )
-            power = level * squared_modulus(rfft2(flat, norm="ortho"))
+        """Whitened power in rings and sectors.
+
+        Smooth weights would leak power between rings, so they are applied to maps whose rings all have unit power.
+        """
+        maps = maps if sampling is None else weighted_field(maps, sampling.domain)
+        spectrum = half_transform(maps)
+        power = squared_modulus(spectrum) * grid.flattening
+        if sampling is not None and (draws := sampling.draws) is not None:
+            level = grid.cells[0].spread(grid.cells[0].mean(power))
+            flat = irfft2(spectrum * (grid.flattening / level.clamp_min(1e-20)).sqrt(), s=grid.shape, norm="ortho")
+            draws = draws / draws[:, sampling.domain.valid].mean(1)[:, None, None]
+            power = level * squared_modulus(rfft2(flat * draws.sqrt()[:, None], norm="ortho"))
         return torch.cat([cells.mean(power) for cells in grid.cells], -1)
 
     def _spectrum_weights(self) -> Tensor:
@@ -197,12 +191,12 @@ class ScatteringObjective:
 
     def _parts(self, x: Tensor, sampling: Sampling | None) -> tuple[Tensor, Tensor, list[Octave], Tensor, Tensor]:
         grid, maps = self.grids[x.shape[-2], x.shape[-1]], self.views(x)
-        shapes = self.thresholds(*tally(x, shape_weights(x, sampling and sampling.at(2)[:, 0])))
+        shapes = self.thresholds(*tally(x, shape_weights(x, sampling.at(2)[:, 0] if sampling else None)))
         octaves = grid.scattering(fft2(x) * grid.whitening, sampling)
-        return self._spectra(maps, grid, sampling), shapes, octaves, *tally(maps, sampling and sampling.at(0))
+        return self._spectra(maps, grid, sampling), shapes, octaves, *tally(maps, sampling.at(0) if sampling else None)
 
     def _map_weights(self) -> Tensor:
-        weights = torch.full((self._flat[0].shape[1],), self.emphasis.views / self.count, device=self.device)
+        weights = torch.full((len(self.colour.levels),), self.emphasis.views / self.count, device=self.device)
         weights[: self.count] = 1 / self.count
         return weights
 

@@ -1,14 +1,15 @@
-"""The settings of a model, checked, and the recipes that hold them."""
+"""The example and the settings of a model, checked, and the recipes that hold settings."""
 
 import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from dustgen.errors import DustgenError
+from dustgen.errors import DustgenError, whole_number
+from dustgen.maps import Maps
 from dustgen.maps.units import frequencies
 from dustgen.sky.tables import read_toml
 from dustgen.synthesis.objective import Emphasis
@@ -19,11 +20,45 @@ NUMBERS = ("beta", "temperature", "lmin", "lmax", "given_lmax")
 NAMES = (*CHOICES, *WHOLE_NUMBERS, *NUMBERS, "size", "out_freqs", "emphasis")
 READING = ("fields", "freqs", "unit", "beam", "offset", "pixel_size", "convention", "axes", "periodic")
 SIDES = (8, 16384)
+ITERATIONS = 40
+PAPER_ITERATIONS = 100
+"""The paper takes twice as many for several bands."""
 
 
 def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings as plain JSON values. None leaves a setting to its default."""
-    return {name: None if value is None else _checked(name, value) for name, value in settings.items()}
+    return {
+        name: None if value is None and name not in ("model", "L") else _checked(name, value)
+        for name, value in settings.items()
+    }
+
+
+def with_defaults(settings: dict[str, Any], example: Maps, *, conditional: bool = False) -> dict[str, Any]:
+    """The settings, with the scatter and the iterations that suit the model filled in."""
+    default = settings["model"] == "default"
+    if (settings.get("emphasis") or conditional) and not default:
+        raise DustgenError(f"emphasis and given maps need the default model, not the {settings['model']} model")
+    if settings.get("given_lmax") is not None and not conditional:
+        raise DustgenError("given_lmax limits what is kept of given maps, and there are none: add --given FILE")
+    iterations = ITERATIONS if default else PAPER_ITERATIONS * (1 + (example.sizes[1] > 1))
+    defaults = {"scatter": "natural" if default and not conditional else "none", "iterations": iterations}
+    return settings | {name: value for name, value in defaults.items() if settings.get(name) is None}
+
+
+def checked_example(example: Maps) -> Maps:
+    """Flat maps of one sky, large enough to measure."""
+    if not isinstance(example, Maps):
+        raise DustgenError(f"the example is a {type(example).__name__}: wrap it, as in dustgen.Maps(array, fields=...)")
+    if example.healpix:
+        raise DustgenError("the example is a whole sphere: cut a flat patch with --patch LON,LAT,SIZE")
+    if len(example) != 1:
+        raise DustgenError(f"the example holds {len(example)} realisations: give one, such as maps[0]")
+    if example.convention == "unstated":
+        raise DustgenError("the convention of the example's Q and U is unknown: give --convention iau or cosmo")
+    if min(example.shape) < SIDES[0] or example.valid.sum() < SIDES[0] ** 2:
+        height, width = example.shape
+        raise DustgenError(f"the example is {height}×{width} with {example.valid.sum()} valid pixels: 8×8 is the least")
+    return example
 
 
 def read_recipe(path: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -39,14 +74,6 @@ def read_recipe(path: str | Path) -> tuple[dict[str, Any], dict[str, Any]]:
         return checked(settings), reading
     except DustgenError as error:
         raise DustgenError(f"{path}: {error}") from None
-
-
-def whole_number(name: str, value: Any, least: int, most: float = math.inf) -> int:
-    """A whole number within limits."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        limits = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
-        raise DustgenError(f"{name} is {value!r}: give a whole number {limits}")
-    return int(value)
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -9,30 +9,30 @@ from dustgen.wph.kernels import modulus
 
 WEAK = 0.05
 """A share of the mean square of Q or U."""
+ROUNDING = 1e-5
 
 
 class Views:
     """What users look at but the channels hide, standardised on the example (1, channel, y, x).
 
-    In the first band: Q/I and U/I, which keep the angle smooth across filaments. In later bands: the stretched
-    maps, of which the channels hold only steps. In the first and the last: stretched fields in their own unit, and P/I.
-    Between those two: what of the last band's E and B is not proportional to the first's, and the turning of the angle.
+    In the first band: Q/I and U/I, which keep the angle smooth across filaments. In later bands: the stretched maps,
+    of which the channels hold only steps. In the first and the last: stretched fields in their own unit, and P/I.
+    Between those two: what of the last band is not proportional to the first, and the turning of the angle.
     """
 
     def __init__(self, channels: Channels, example: Tensor, valid: Tensor) -> None:
         self.channels = channels
         self.ends = sorted({0, channels.bands - 1})
+        self.unpolarised = [f for f in range(len(channels.fields)) if f not in channels.pair]
         self.stretched = [(b, f) for b in self.ends for f, s in enumerate(channels.stretches[b]) if s.kind != "linear"]
-        self.stepped = [f for f in range(len(channels.fields)) if f not in channels.pair and channels.bands > 1]
-        self.decorrelates = bool(channels.pair) and channels.bands > 1
-        self.any = bool(self.stretched or self.stepped) or self.decorrelates
-        if self.decorrelates and (stokes := channels.decode(channels.unmix(example))[1]) is not None:
-            first, last = (part[..., valid] for part in self._modes(stokes))
-            first, last = first - first.mean(-1, keepdim=True), last - last.mean(-1, keepdim=True)
-            self.slope = float((first * last).sum() / first.square().sum().clamp_min(1e-30))
+        self.any = bool(self.stretched) or channels.bands > 1
+        if channels.bands > 1:
+            ends = self._ends(*channels.decode(channels.unmix(example)))[0][..., valid]
+            first, last = ends - ends.mean(-1, keepdim=True)
+            self.slopes = ((first * last).sum(-1) / first.square().sum(-1).clamp_min(1e-30))[:, None, None]
         if self.any:
-            self.spread, self.mean = (v[..., None, None] for v in torch.std_mean(self._raw(example)[..., valid], -1))
-            self.gain = torch.where(self.spread > 1e-5, 1 / self.spread, 0)
+            spread, self.mean = (v[..., None, None] for v in torch.std_mean(self._raw(example)[..., valid], -1))
+            self.gain = torch.where(spread > ROUNDING, 1 / spread, 0)
 
     def __call__(self, x: Tensor) -> Tensor:
         """The channels followed by their views."""
@@ -43,21 +43,21 @@ class Views:
         maps, stokes = self.channels.decode(values)
         images, count = maps.flatten(1, 2).unbind(1), maps.shape[2]
         views = [images[band * count + field] for band, field in self.stretched]
-        for field in self.stepped:
-            views += values[:, 1:, field].unbind(1)
-        if stokes is not None and self.channels.intensity is not None:
-            for band in self.ends:
-                polarised = modulus(torch.complex(*stokes[:, band].unbind(1)))
-                views.append(polarised / images[band * count + self.channels.intensity])
-            views += (stokes[:, 0] / images[self.channels.intensity][:, None]).unbind(1)
-        if stokes is not None and self.decorrelates:
-            first, last = self._modes(stokes)
-            views += [*last.unbind(1), *(last - self.slope * first).unbind(1), _turning(stokes)]
+        if stokes is not None and (intensity := self.channels.intensity) is not None:
+            fractions = [stokes[:, band] / images[band * count + intensity][:, None] for band in self.ends]
+            views += [*fractions[0].unbind(1), *(modulus(torch.complex(*f.unbind(1))) for f in fractions)]
+        if self.channels.bands > 1:
+            first, last = self._ends(maps, stokes).unbind(1)
+            views += [image for field in self.unpolarised for image in values[:, 1:, field].unbind(1)]
+            views += (last - self.slopes * first).unbind(1)
+            views += [] if stokes is None else [*last[:, -2:].unbind(1), _turning(stokes)]
         return torch.stack(views, 1)
 
-    def _modes(self, stokes: Tensor) -> tuple[Tensor, ...]:
-        """E and B (n, 2, y, x) in the first and in the last band."""
-        return torch.stack(qu_to_eb(*stokes[:, :: self.channels.bands - 1].unbind(2)), 2).unbind(1)
+    def _ends(self, maps: Tensor, stokes: Tensor | None) -> Tensor:
+        """The first and the last band, (n, 2, field, y, x), with polarisation last, as E and B."""
+        step = self.channels.bands - 1
+        fields = [maps[:, ::step, field] for field in self.unpolarised]
+        return torch.stack([*fields, *([] if stokes is None else qu_to_eb(*stokes[:, ::step].unbind(2)))], 2)
 
 
 def _turning(stokes: Tensor) -> Tensor:

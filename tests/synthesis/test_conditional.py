@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import torch
+
+import dustgen
+from dustgen import DustgenError, Maps, Model
+from dustgen.maps.beams import smooth
+from dustgen.maps.fourier import multipoles_per_wavenumber, wavenumbers
+from dustgen.maps.polarisation import qu_to_eb
+
+
+def correlation_te(maps):
+    i, q, u = torch.tensor(maps.data[:, 0]).unbind(1)
+    return np.corrcoef(np.diff(i).ravel(), np.diff(qu_to_eb(q, u)[0]).ravel())[0, 1]
+
+
+def fraction(maps):
+    return np.median(np.hypot(maps.field("Q"), maps.field("U")) / maps.field("I"))
+
+
+def test_polarisation_for_the_intensity_of_a_brighter_region(cloud):
+    given = Maps(7 * cloud.field("I")[1, 0], fields="I")
+    samples = Model(cloud[0], given=given, iterations=20).sample(3, seed=0)
+    assert (samples.field("I") == given.field("I")).all()
+    assert correlation_te(samples) == pytest.approx(correlation_te(cloud[0]), abs=0.08)
+    assert fraction(samples) == pytest.approx(fraction(cloud[0]), rel=0.15)
+    assert samples.field("Q").std(0).mean() > 0.2 * samples.field("Q").std()
+
+
+def test_other_bands_for_an_open_map_in_another_unit(bands):
+    given = Maps(bands.field("I")[1, 1, :25, :30], freqs=[353], unit="MJy/sr").to_unit("uK_RJ")
+    samples = Model(bands[0], given=given, iterations=10).sample(seed=0)
+    truth = bands.field("I")[1, :, :25, :30]
+    assert samples.shape == (25, 30) and samples.freqs == bands.freqs and not samples.periodic
+    assert samples.field("I")[0, 1] == pytest.approx(truth[1], rel=1e-5)
+    assert np.log(samples.field("I")[0] / truth).std() < 0.06
+
+
+def test_holes_are_filled_without_a_seam(cloud):
+    radius = np.hypot(*(np.indices(cloud.shape) - 30)) - 14
+    holed = cloud[0].replace(data=np.where(radius < 0, np.nan, cloud.data[:1]))
+    filled = Model(holed, given=holed, iterations=20).sample(3, seed=0).data
+    assert (filled[..., radius >= 0] == cloud.data[:1][..., radius >= 0]).all()
+    assert (filled.std(0)[..., radius < -2] > 0).all()
+    steps, true = (abs(x - np.roll(x, 1, -1))[..., abs(radius) < 1.5].mean((0, 1, 3)) for x in (filled, cloud.data[:1]))
+    assert steps == pytest.approx(true, rel=0.35)
+
+
+def test_small_scales_on_a_finer_grid(cloud):
+    def pooled(x):
+        return x.reshape(*x.shape[:3], 16, 4, 16, 4).mean((-3, -1))
+
+    coarse = cloud[1].replace(data=pooled(cloud.data[1:]), pixel_size=4 * cloud.pixel_size)
+    fine = Model(cloud[0], given=coarse, iterations=20).sample(2, seed=0)
+    assert abs(pooled(fine.data) - coarse.data).max() < 1e-4 * coarse.data.std()
+    assert fine.pixel_size == cloud.pixel_size and fine.field("I").min() > 0
+    assert np.diff(fine.data, 2).std() == pytest.approx(np.diff(cloud.data[0], 2).std(), rel=0.2)
+
+
+@pytest.mark.parametrize("by_beam", [False, True])
+def test_large_scales_are_kept(cloud, by_beam):
+    example, given, options = cloud[0], cloud[1], {"given_lmax": 0.4 * multipoles_per_wavenumber(cloud.pixel_size)}
+    if by_beam:
+        example, options = example.replace(beams=np.zeros((1, 3))), {}
+        blurred = smooth(torch.tensor(given.data), 6, periodic=True).numpy()
+        given = given.replace(data=blurred, beams=np.full((1, 3), 6 * cloud.pixel_size))
+    change = abs(np.fft.fft2(Model(example, given=given, iterations=5, **options).sample(seed=0).data - cloud.data[1]))
+    held = (wavenumbers(cloud.shape) < 0.39).numpy()
+    assert change[..., held].max() < 0.01 * change[..., ~held].max()
+
+
+@pytest.mark.parametrize(
+    ("describe", "message"),
+    [
+        ({"fields": "I", "pixel_size": 27}, "does not match"),
+        ({"fields": "I", "freqs": [100]}, "not in bands"),
+        ({"fields": "Q"}, "both, or neither"),
+        ({}, "--given-fields"),
+    ],
+)
+def test_given_maps_that_do_not_fit(cloud, describe, message):
+    with pytest.raises(DustgenError, match=message):
+        Model(cloud[0], given=Maps(cloud.field("I")[1, 0], **describe))
+
+
+def test_nothing_to_draw_and_no_folder(cloud, tmp_path):
+    with pytest.raises(DustgenError, match="nothing to draw"):
+        Model(cloud[0], given=cloud[1])
+    with pytest.raises(DustgenError, match="write to a file"):
+        dustgen.synthesis.generate_ensemble(
+            Model(cloud[0], given=Maps(cloud.field("I")[1, 0], fields="I")), 1, tmp_path
+        )
+
+
+@pytest.mark.parametrize("by_samples", [False, True])
+def test_denoising_restores_the_small_scales(cloud, by_samples):
+    sky, rms = cloud[0], 0.4 * cloud.data[0, 0].std((1, 2))
+    noise = np.random.default_rng(0).normal(size=(9, *sky.sizes[1:])) * rms[:, None, None]
+    noisy = sky.replace(data=sky.data + noise[0])
+    noisy.data[..., 5:9, 5:9] = np.nan
+    described = {"noise_samples": sky.replace(data=noise[1:])} if by_samples else {"noise": rms}
+    clean = dustgen.denoise(noisy, seed=0, **described)
+    assert (clean.valid == noisy.valid).all()
+    assert (np.nanstd(clean.data - sky.data, (0, 1, 3, 4)) < 0.8 * rms).all()
+    assert np.nanstd(np.diff(clean.data), (0, 1, 3, 4)) == pytest.approx(np.diff(sky.data).std((0, 1, 3, 4)), rel=0.1)
+    assert Model(clean, iterations=1).sample(seed=0).valid.all()
+
+
+def test_denoising_helps_faint_bands_and_spares_bright_ones(bands):
+    noisy = bands[0].replace(data=bands.data[:1] + 0.003 * np.random.default_rng(0).normal(size=bands[0].sizes))
+    errors = (dustgen.denoise(noisy, 0.003, seed=0).data - bands.data[:1]).std((0, 3, 4)) / 0.003
+    assert errors[0].max() < 0.5 and errors.max() < 2**0.5  # the error of a draw from the posterior
+
+
+def test_noise_must_be_described_rightly(cloud):
+    small = cloud.replace(data=cloud.data[..., :32, :32])
+    for described, message in (
+        ({}, "describe the noise"),
+        ({"noise_samples": small}, "must match"),
+        ({"noise": 9}, "unit"),
+    ):
+        with pytest.raises(DustgenError, match=message):
+            dustgen.denoise(cloud[0], **described)
