@@ -25,20 +25,23 @@ class Views:
         self.ends = sorted({0, channels.bands - 1})
         self.unpolarised = [f for f in range(len(channels.fields)) if f not in channels.pair]
         self.stretched = [(b, f) for b in self.ends for f, s in enumerate(channels.stretches[b]) if s.kind != "linear"]
-        self.any = bool(self.stretched) or channels.bands > 1
         if channels.bands > 1:
             ends = self._ends(*channels.decode(channels.unmix(example)))[0][..., valid]
             first, last = ends - ends.mean(-1, keepdim=True)
             self.slopes = ((first * last).sum(-1) / first.square().sum(-1).clamp_min(1e-30))[:, None, None]
-        if self.any:
-            spread, self.mean = (v[..., None, None] for v in torch.std_mean(self._raw(example)[..., valid], -1))
-            self.gain = torch.where(spread > ROUNDING, 1 / spread, 0)
+        moments = [torch.std_mean(view[:, valid]) for view in self._raw(example)]
+        self.varying = {
+            i: (float(mean), float(spread)) for i, (spread, mean) in enumerate(moments) if spread > ROUNDING
+        }
 
     def __call__(self, x: Tensor) -> Tensor:
-        """The channels followed by their views."""
-        return torch.cat([x, (self._raw(x) - self.mean) * self.gain], 1) if self.any else x
+        """The channels followed by those views that are not constant."""
+        if not self.varying:
+            return x
+        views = self._raw(x)
+        return torch.cat([x, *((views[i][:, None] - mean) / spread for i, (mean, spread) in self.varying.items())], 1)
 
-    def _raw(self, x: Tensor) -> Tensor:
+    def _raw(self, x: Tensor) -> list[Tensor]:
         values = self.channels.unmix(x)
         maps, stokes = self.channels.decode(values)
         images, count = maps.flatten(1, 2).unbind(1), maps.shape[2]
@@ -51,7 +54,7 @@ class Views:
             views += [image for field in self.unpolarised for image in values[:, 1:, field].unbind(1)]
             views += (last - self.slopes * first).unbind(1)
             views += [] if stokes is None else [*last[:, -2:].unbind(1), _turning(stokes)]
-        return torch.stack(views, 1)
+        return views
 
     def _ends(self, maps: Tensor, stokes: Tensor | None) -> Tensor:
         """The first and the last band, (n, 2, field, y, x), with polarisation last, as E and B."""
