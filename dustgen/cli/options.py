@@ -24,8 +24,13 @@ Seed = Annotated[int | None, typer.Option("--seed", metavar="S", help="Without o
 Device = Annotated[str, typer.Option("--device", metavar="auto|cpu|cuda", help="Where to compute.")]
 
 
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=False)
+def option(metavar: str, text: str, *names: str) -> Any:
+    """An option with a value. Its default is shown unless that is None."""
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+Lmin = Annotated[float | None, option("L", "The lowest multipole to use.")]
+Lmax = Annotated[float | None, option("L", "The highest; by default the last resolved.")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +41,16 @@ class Inputs:
         list[str] | None,
         typer.Argument(metavar="INPUT", help="FITS, .npy, .npz or HDF5 files; FILE[NAME] picks an HDU or array."),
     ] = None
-    fields: Annotated[str | None, _option("I,Q,U", "Names of the fields, or one per file.")] = None
-    freqs: Annotated[str | None, _option("300,500", "Bands in GHz or with a unit (250um), or one per file.")] = None
-    unit: Annotated[str | None, _option("UNIT", "Such as MJy/sr or uK_CMB: one, or one per file.")] = None
-    beam: Annotated[str | None, _option("FWHM", "In arcmin or with a unit (18arcsec): one, or one per file.")] = None
-    offset: Annotated[str | None, _option("VALUE", "Added to the values, in their unit: one, or one per file.")] = None
-    pixel_size: Annotated[str | None, _option("ANGLE", "In arcmin or with a unit.")] = None
-    convention: Annotated[str | None, _option("iau|cosmo|pixel", "That of Q and U; Planck's is cosmo.")] = None
-    axes: Annotated[str | None, _option("field,band", "The leading axes of a bare array, where unclear.")] = None
-    patch: Annotated[str | None, _option("LON,LAT,SIZE", "A flat patch of a HEALPix map, in degrees.")] = None
-    mask: Annotated[str | None, _option("FILE", "A map that is 0 at pixels to leave out.")] = None
+    fields: Annotated[str | None, option("I,Q,U", "Names of the fields, or one per file.")] = None
+    freqs: Annotated[str | None, option("300,500", "Bands in GHz or with a unit (250um), or one per file.")] = None
+    unit: Annotated[str | None, option("UNIT", "Such as MJy/sr or uK_CMB: one, or one per file.")] = None
+    beam: Annotated[str | None, option("FWHM", "In arcmin or with a unit (18arcsec): one, or one per file.")] = None
+    offset: Annotated[str | None, option("VALUE", "Added to the values, in their unit: one, or one per file.")] = None
+    pixel_size: Annotated[str | None, option("ANGLE", "In arcmin or with a unit.")] = None
+    convention: Annotated[str | None, option("iau|cosmo|pixel", "That of Q and U; Planck's is cosmo.")] = None
+    axes: Annotated[str | None, option("field,band", "The leading axes of a bare array, where unclear.")] = None
+    patch: Annotated[str | None, option("LON,LAT,SIZE", "A flat patch of a HEALPix map, in degrees.")] = None
+    mask: Annotated[str | None, option("FILE", "A map that is 0 at pixels to leave out.")] = None
     periodic: Annotated[
         bool | None,
         typer.Option("--periodic/--open", help="Whether opposite edges join; by default found from the maps."),

@@ -12,6 +12,7 @@ from dustgen.io.loading import channels
 from dustgen.io.source import reading
 from dustgen.maps import Maps
 from dustgen.maps.axes import default_fields
+from dustgen.maps.core import CONVERTED
 from dustgen.maps.frames import SKY_CONVENTIONS, is_polarised, to_pixel_frame
 from dustgen.maps.regrid import regrid, same_grid, square_grid, trimmed
 from dustgen.maps.units import is_intensity, same_frequencies
@@ -173,9 +174,11 @@ def _converted(maps: Maps, targets: dict[str, str | None]) -> Maps:
     for index, (name, unit) in enumerate(zip(maps.fields, maps.units, strict=True)):
         if (target := targets[_group(name, unit)]) and target != unit:
             data = maps.data.copy()
-            data[:, :, [index]] = channels(maps, list(range(maps.sizes[1])), [index]).to_unit(target).data
+            converted = channels(maps, list(range(maps.sizes[1])), [index]).to_unit(target)
+            data[:, :, [index]] = converted.data
             units = (*maps.units[:index], target, *maps.units[index + 1 :])
-            maps = maps.replace(data=data, units=units, notes=(*maps.notes, f"{unit} is converted to {target}"))
+            notes = (*maps.notes, f"{unit} is converted to {target}")
+            maps = maps.replace(data=data, units=units, provenance=converted.provenance, notes=notes)
     return maps
 
 
@@ -209,6 +212,7 @@ def _stacked(parts: Sequence[Part]) -> Maps:
             "every field once: say what each file is with --fields and --freqs"
         )
     units = {name: unit for maps in every for name, unit in zip(maps.fields, maps.units, strict=True)}
+    converted = [entry for maps in every for entry in maps.provenance.get(CONVERTED, ())]
     return every[0].replace(
         data=data,
         fields=tuple(fields),
@@ -217,6 +221,6 @@ def _stacked(parts: Sequence[Part]) -> Maps:
         beams=None if np.isnan(beams).any() else beams,
         layout=(),
         convention=next((maps.convention for maps in every if maps.convention), None),
-        provenance={},
+        provenance={CONVERTED: converted} if converted else {},
         notes=tuple(note for maps in every for note in maps.notes),
     )

@@ -11,10 +11,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from dustgen.errors import DustgenError
 from dustgen.maps.axes import AXES, default_fields, field_names, name_axes
 from dustgen.maps.grid import Healpix, checked_pixel_size, resized_wcs, wcs_pixel_size
-from dustgen.maps.units import angle, conversion, frequencies, is_intensity, listed, unit_name
+from dustgen.maps.units import angle, conversion, frequencies, is_intensity, listed, same_frequencies, unit_name
 
 UNSEEN = -1.6375e30
 """The value of a bad pixel in HEALPix."""
+CONVERTED = "converted_from"
+"""The key in a provenance that lists the frequency, the field and the former unit of each map that was converted."""
 
 
 class Maps:
@@ -166,7 +168,10 @@ class Maps:
         return self.data[:, :, self.fields.index(name)]
 
     def to_unit(self, unit: str) -> "Maps":
-        """The maps in another unit of brightness. Fields such as column density are left as they are."""
+        """The maps in another unit of brightness. Fields such as column density are left as they are.
+
+        Each band counts as its nominal frequency. Bandpasses still apply later, to the `calibrated_unit`.
+        """
         bright = [
             is_intensity(old) or name in tuple("IQUEB") for name, old in zip(self.fields, self.units, strict=True)
         ]
@@ -175,7 +180,19 @@ class Maps:
             beam = None if self.beams is None else self.beams[:, index]
             factors[:, index] = conversion(self.units[index], unit, self.freqs, pixel_size=self.pixel_size, beam=beam)
         units = tuple(unit_name(unit) if changed else old for changed, old in zip(bright, self.units, strict=True))
-        return self.replace(data=(self.data * factors[..., None, None]).astype(self.data.dtype), units=units)
+        changes = [(name, old) for name, old, new in zip(self.fields, self.units, units, strict=True) if old != new]
+        record = [*self.provenance.get(CONVERTED, ()), *([f, *change] for f in self.freqs or () for change in changes)]
+        return self.replace(
+            data=(self.data * factors[..., None, None]).astype(self.data.dtype),
+            units=units,
+            provenance=self.provenance | ({CONVERTED: record} if record else {}),
+        )
+
+    def calibrated_unit(self, freq: float, field: str) -> str | None:
+        """The unit that one map had before any `to_unit`."""
+        record = self.provenance.get(CONVERTED, ())
+        former = (unit for own, name, unit in record if name == field and same_frequencies([own], [freq]))
+        return next(former, self.units[self.fields.index(field)])
 
     def digest(self) -> str:
         """A hash of the values and of what gives them meaning."""

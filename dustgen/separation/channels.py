@@ -10,6 +10,7 @@ from torch import Tensor
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps, units
 from dustgen.maps.beams import extra_width, match_beams
+from dustgen.maps.core import CONVERTED
 from dustgen.maps.domain import is_periodic
 from dustgen.maps.noise import noise_levels
 from dustgen.sky.bands import Band, conversion
@@ -81,18 +82,19 @@ class Channels:
 
 def rj_scale(maps: Maps, bands: tuple[Band, ...]) -> np.ndarray:
     """µK_RJ per unit of the maps, (band, field), allowing for the bandpasses."""
-    columns = []
+    scale = np.empty(maps.sizes[1:3])
     for index, (field, unit) in enumerate(zip(maps.fields, maps.units, strict=True)):
         if unit is None or not units.is_intensity(unit) or unit.endswith("K"):
             raise DustgenError(
                 f"the unit of {field} is {'unknown' if unit is None else repr(unit)}, and separation needs a "
                 "brightness: state it with --unit, such as uK_CMB, mK_RJ or MJy/sr"
             )
-        base = "MJy/sr" if "Jy" in unit else unit
-        beam = None if maps.beams is None else maps.beams[:, index]
-        to_base = units.conversion(unit, base, maps.freqs, pixel_size=maps.pixel_size, beam=beam)
-        columns.append(to_base * conversion(bands, base, "uK_RJ"))
-    return np.stack(columns, 1)
+        for row, (freq, band) in enumerate(zip(maps.freqs or (), bands, strict=True)):
+            base = str(maps.calibrated_unit(freq, field))
+            base, beam = "MJy/sr" if "Jy" in base else base, None if maps.beams is None else maps.beams[row, index]
+            to_base = units.conversion(unit, base, freq, pixel_size=maps.pixel_size, beam=beam)
+            scale[row, index] = to_base * conversion([band], base, "uK_RJ")[0]
+    return scale
 
 
 def noise_in_data_units(noise: Any, maps: Maps, bands: tuple[Band, ...]) -> np.ndarray:
@@ -100,4 +102,7 @@ def noise_in_data_units(noise: Any, maps: Maps, bands: tuple[Band, ...]) -> np.n
     if not isinstance(noise, Maps) or None in noise.units:
         return noise_levels(noise, maps)
     rms = noise_levels(noise.replace(units=(None,) * len(noise.units)), maps)
-    return rms * (rj_scale(maps.replace(units=noise.units), bands) / rj_scale(maps, bands))[..., None, None]
+    if noise.units == maps.units and not noise.provenance.get(CONVERTED):
+        return rms
+    own = rj_scale(maps.replace(units=noise.units, provenance=noise.provenance), bands)
+    return rms * (own / rj_scale(maps, bands))[..., None, None]

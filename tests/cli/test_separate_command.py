@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from astropy.io import fits
 
 import dustgen
 from dustgen.cli import main
@@ -11,6 +12,7 @@ from dustgen.separation.figures import pixel_draws, plot_corner, plot_maps
 from dustgen.sky.model import SkyModel
 
 FREQS = [30, 44, 70, 100, 143, 217, 353, 545]
+GRID = {"CTYPE1": "GLON-TAN", "CTYPE2": "GLAT-TAN", "CDELT1": -0.1, "CDELT2": 0.1}
 
 
 @pytest.fixture(scope="module")
@@ -92,3 +94,44 @@ def test_figures_of_the_sphere_and_of_one_pixels_draws():
     draws = pixel_draws(result, (0, 11))
     assert draws["dust"].mean() == pytest.approx(200, abs=0.2)
     assert len(plot_corner(draws, {"dust": 200}).axes) == 6
+
+
+def test_files_in_different_units_keep_their_bandpass_calibration(tmp_path, monkeypatch):
+    """Planck's maps are in K_CMB up to 353 GHz, and in MJy/sr above."""
+    monkeypatch.chdir(tmp_path)
+    planck, scale = dustgen.sky.instrument("planck").select([100, 143, 217, 353, 545, 857]), np.array([[1, 2], [3, 4]])
+    for band in planck.bands:
+        unit = "K_CMB" if band.freq < 400 else "MJy/sr"
+        value = SkyModel(["cmb", "dust"], [band], unit).predict({"cmb": 80, "dust": 50}).item()
+        fits.writeto(f"{band.freq:g}.fits", value * scale, fits.Header({"BUNIT": unit, "FREQ": band.freq * 1e9}))
+    files = [f"{freq:g}.fits" for freq in planck.freqs]
+    options = "--instrument planck --beam 10 --pixel-size 5 --components cmb,dust -o out.h5"
+    assert main(["separate", *files, *options.split()]) == 0
+    dustgen.write(dustgen.read(*files, beam=10, pixel_size=5).to_unit("mK_RJ"), "joined.h5")
+    again = dustgen.separate(dustgen.read("joined.h5"), instrument="planck", components="cmb,dust")
+    for maps in (read_extras("out.h5"), again):
+        np.testing.assert_allclose(maps["cmb"].data[0, 0, 0], 80 * scale, rtol=1e-4)
+        np.testing.assert_allclose(maps["dust.beta"].data, 1.54, rtol=1e-4)
+
+
+@pytest.fixture
+def polarised(tmp_path, monkeypatch):
+    """The arguments that read Q and U of no stated convention. The CMB in them is in cmb.fits, and the dust is 30."""
+    monkeypatch.chdir(tmp_path)
+    cmb = np.random.default_rng(0).normal(0, 10, (2, 16, 16))
+    sky = SkyModel(["cmb", "dust"], FREQS[3:]).predict({"cmb": torch.tensor(cmb), "dust": 30}).movedim(-1, 0)
+    fits.writeto("sky.fits", sky.numpy(), fits.Header(GRID))
+    fits.writeto("cmb.fits", cmb, fits.Header(GRID))
+    options = "--fields Q,U --freqs 100,143,217,353,545 --unit uK_RJ --noise 1 --beam 10 -o out.fits"
+    return ["separate", "sky.fits", *options.split()]
+
+
+def test_a_fixed_amplitude_is_turned_with_the_data(polarised):
+    assert main([*polarised, "--convention", "iau", "--fix", "cmb=cmb.fits"]) == 0
+    np.testing.assert_allclose(fits.getdata("out.fits", "dust"), 30, rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["gibbs", "ilc"])
+def test_methods_that_use_e_and_b_ask_for_the_convention(polarised, method, capsys):
+    assert main([*polarised, "--method", method]) == 2
+    assert "--convention" in capsys.readouterr().err
