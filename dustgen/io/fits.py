@@ -18,7 +18,8 @@ from dustgen.io.fits_layout import count_hdus, opener_of
 from dustgen.io.headers import keyword, number
 from dustgen.io.record import decode, stored_source
 from dustgen.io.source import Request, Source, pick_arrays, stacked, stokes_name
-from dustgen.maps.units import angle
+from dustgen.maps.frames import SKY_CONVENTIONS
+from dustgen.maps.units import angle, split_number
 
 _SCIENCE = ("image", "sci", "signal", "flux")
 
@@ -107,6 +108,8 @@ def _open_hdu(hdus: list[Any], index: int, request: Request) -> Source:
             source = replace(source, periodic=None)
         return replace(source, units=(unit,)) if (unit := keyword(header, "BUNIT")) else source
     source = _open_image(header, shape, wcs, partial(_load, request.path, index))
+    if wcs is None and (request.convention or source.convention) in SKY_CONVENTIONS:
+        source = replace(source, wcs=headers.mirrored_wcs(header, shape))
     table = next((hdu for hdu in hdus if hdu.name == "BEAMS"), None)
     return source if table is None else replace(source, beams=_casa_beams(table))
 
@@ -168,6 +171,6 @@ def _load(path: Path, index: int, shape: tuple[int, ...], part: slice) -> np.nda
     scale, zero = number(header, "BSCALE") or 1, number(header, "BZERO") or 0
     values = raw if raw.dtype.kind == "f" and (scale, zero) == (1, 0) else raw.astype(float) * scale + zero
     for key in ("BLANK", "BAD_DATA"):
-        if math.isfinite(blank := headers.split_number(keyword(header, key))[0]):
+        if math.isfinite(blank := split_number(keyword(header, key))[0]):
             values[raw == blank] = np.nan
     return values

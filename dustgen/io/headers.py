@@ -75,6 +75,15 @@ def plain_pixel_size(header: Header) -> float | None:
     return angle(f"{abs(step)}{unit}", "pixel size") if step and unit in ("deg", "arcmin", "arcsec", "rad") else None
 
 
+def mirrored_wcs(header: Header, shape: tuple[int, ...]) -> Any:
+    """A WCS in no named frame for an image that has none, if its steps put east on the right of north; else None."""
+    steps = [number(header, f"CDELT{axis}") or 0 for axis in (1, 2)]
+    if not (size := plain_pixel_size(header)) or math.prod(steps) <= 0:
+        return None
+    cards = {"CTYPE1": "XLON-CAR", "CTYPE2": "XLAT-CAR", "CRPIX1": (shape[-1] + 1) / 2, "CRPIX2": (shape[-2] + 1) / 2}
+    return celestial_wcs(Header(cards | dict.fromkeys(("CDELT1", "CDELT2"), math.copysign(size / 60, steps[0]))))
+
+
 def axis_values(header: Header, axis: int, length: int) -> np.ndarray:
     """The coordinates along a linear axis."""
     step = number(header, f"CD{axis}_{axis}")

@@ -23,8 +23,6 @@ class Request:
     name: str | None = None
     """An HDU, column, dataset or extra."""
     fields: tuple[str, ...] | None = None
-    seekable: bool = True
-    """Whether a slice costs less to load than the whole."""
     patch: Any = None
     convention: str | None = None
 

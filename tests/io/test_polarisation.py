@@ -52,6 +52,19 @@ def test_flat_maps(convention, geometry, image, grid, tmp_path):
     assert fits.getval(tmp_path / "out.fits", "POLCCONV") == convention.upper()
 
 
+@pytest.mark.parametrize("convention", ["iau", "cosmo"])
+@pytest.mark.parametrize("steps", [(-0.25, 0.25), (0.25, 0.25), (0.25, -0.25), (-0.25, -0.25)])
+def test_steps_without_a_wcs_tell_where_east_is(convention, steps, image, grid, tmp_path):
+    cards = {"CDELT1": steps[0], "CDELT2": steps[1], "CUNIT1": "deg", "CUNIT2": "deg"}
+    values = flat_ring(grid(48, lat=0) | cards, 48, SkyCoord(40, 0, unit="deg", frame="galactic"), 1.2, convention)
+    assert_radial(read(image("a.fits", values, **cards), fields="IQU", convention=convention))
+    maps = read(image("b.fits", values, **cards, POLCCONV=convention), fields="IQU")
+    write(maps, tmp_path / "out.fits")
+    np.testing.assert_allclose(fits.getdata(tmp_path / "out.fits")[0], values, atol=1e-9)
+    assert_radial(read(tmp_path / "out.fits"))
+    np.testing.assert_array_equal(read(tmp_path / "a.fits", fields="IQU").data[0, 0], values)
+
+
 @pytest.mark.parametrize("lat", [20.0, 87.0])
 def test_a_large_map_is_turned_by_the_angle_of_north_at_each_pixel(lat, image, grid):
     cards = grid(200, 0.05, lat=lat, CTYPE1="GLON-STG", CTYPE2="GLAT-STG")
