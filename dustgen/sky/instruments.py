@@ -188,5 +188,6 @@ def _band(entry: dict[str, Any], folder: Path) -> Band:
 def _number(entry: dict[str, Any], key: str, lower: float, upper: float = math.inf) -> float:
     value = entry[key]
     if isinstance(value, bool) or not isinstance(value, int | float) or not lower <= value < upper:
-        raise DustgenError(f"{key} is {value!r}: give a number from {lower:g} to below {upper:g}")
+        limits = f"from {lower:g} to below {upper:g}" if upper < math.inf else f"of {lower:g} or more"
+        raise DustgenError(f"{key} is {value!r}: give a number {limits}, without quotes")
     return float(value)

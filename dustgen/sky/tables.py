@@ -11,7 +11,11 @@ import numpy as np
 
 from dustgen.errors import DustgenError
 
-NUMBER = re.compile(r"[-+]?[\d.][\d.eE+-]*")
+SEPARATORS = ";\t, "
+"""The likeliest first. Beside a semicolon or a tab, a comma is a decimal mark."""
+_NUMBER = r'"?[-+]?\.?\d[\d.eE+-]*"?([\s,;]|$)'
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A).*")
+"""A spreadsheet's #DIV/0! is a damaged cell, and no comment."""
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -26,31 +30,35 @@ def read_columns(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """The first two columns of a text table, or of a FITS table, whose HDU is named as in "FILE.fits[NAME]"."""
     if match := re.fullmatch(r"(.*\.fits(?:\.gz)?)(?:\[(.+)\])?", str(path), re.IGNORECASE):
         return _fits_columns(match[1], match[2] or "1")
-    rows: list[list[float]] = []
-    lines = enumerate(_read_text(path).splitlines(), 1)
-    filled = [(number, line, cells) for number, line in lines if (cells := _cells(line.partition("#")[0]))]
-    # Titles and then column names may come first, but no line that looks like a damaged row is passed over.
-    start = next((i for i, (_, _, cells) in enumerate(filled) if NUMBER.fullmatch(cells[0])), len(filled))
-    if start and any(map(NUMBER.fullmatch, filled[start - 1][2][1:2])):
-        start -= 1
-    for number, line, cells in filled[start:]:
+    lines = _data_lines(unicodedata.normalize("NFKC", _read_text(path)).replace("−", "-"))
+    if len(lines) < 2:
+        raise DustgenError(f"{path} has {len(lines)} rows of numbers: expected two columns and at least two rows")
+    sniffer, rows = csv.Sniffer(), []
+    sniffer.preferred = list(SEPARATORS)
+    try:
+        separator = sniffer.sniff("\n".join(lines.values()), SEPARATORS).delimiter
+    except csv.Error:
+        raise DustgenError(f"{path} has no one separator: give every row of numbers the same columns") from None
+    table = list(csv.reader(lines.values(), delimiter=separator, skipinitialspace=True))
+    for (number, line), cells in zip(lines.items(), table, strict=False):
+        if len(cells) != len(table[0]):
+            raise DustgenError(f"{path}, line {number}: expected {len(table[0])} filled columns, not {line!r}")
         try:
-            rows.append([float(cells[0]), float(cells[1])])
+            rows.append([float(cells[column].replace(",", ".")) for column in (0, 1)])
         except (ValueError, IndexError):
-            raise DustgenError(f"{path}, line {number}: expected two numbers, not {line.strip()!r}") from None
-    if len(rows) < 2:
-        raise DustgenError(f"{path} has {len(rows)} rows of numbers: expected two columns and at least two rows")
+            raise DustgenError(f"{path}, line {number}: expected two numbers, not {line!r}") from None
     first, second = np.transpose(rows)
     return first, second
 
 
-def _cells(line: str) -> list[str]:
-    """A line's cells, without empty ones before the first. Between semicolons or tabs, a comma is a decimal mark."""
-    line = unicodedata.normalize("NFKC", line).strip().replace("−", "-")
-    delimiter = next((mark for mark in ";\t," if mark in line), " ")
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    cells = [cell.strip().replace(",", ".") for cell in cells if cell.strip() or delimiter != "\t"]
-    return cells[next((i for i, cell in enumerate(cells) if cell), len(cells)) :]
+def _data_lines(text: str) -> dict[int, str]:
+    """The lines by number, without comments, padding, titles and column names. No damaged row is passed over."""
+    lines = (_COMMENT.sub("", line).strip().strip(SEPARATORS) for line in text.splitlines())
+    filled = [(n, re.sub(r" *(\t)[\t ]*|( ) +", r"\1\2", line)) for n, line in enumerate(lines, 1) if line]
+    start = next((i for i, (_, line) in enumerate(filled) if re.match(_NUMBER, line)), len(filled))
+    if start and re.match(rf"[^\s,;]+[\s,;]+{_NUMBER}", filled[start - 1][1]):
+        start -= 1
+    return dict(filled[start:])
 
 
 def _read_text(path: Path) -> str:

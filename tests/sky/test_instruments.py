@@ -81,6 +81,10 @@ def test_plancks_own_file_gives_commanders_co_factors(tmp_path, outside):
         ("[[band]]\nfreq = 100\nbandpass = 'band.txt'", "90 1\n100 n/a\n110 1", "line 2"),
         ("[[band]]\nfreq = 100\nbandpass = 'band.txt'", "nu tau\nn/a 1\n100 1\n110 1", "line 2"),
         ("[[band]]\nfreq = 100\nbandpass = 'band.txt'", "90,5 0,5\n100,5 1,0\n", "line 1"),
+        ("[[band]]\nfreq = 100\nbandpass = 'band.txt'", "#DIV/0!,1\n100,1\n110,1", "line 1"),
+        ("[[band]]\nfreq = 100\nbandpass = 'band.txt'", "90,1,9\n" * 20 + ",1,9\n110,1,9", "line 21"),
+        ("[[band]]\nfreq = 100\nbandpass = 'band.txt'", "90,1\n100 1\n110;1", "no one separator"),
+        ("[[band]]\nfreq = 100\nbandpass = 'band.txt'", "0.5,90\n1,100\n0.5,110", "centred on"),
     ],
 )
 def test_mistakes_in_a_file_are_named(tmp_path, toml, table, message):
