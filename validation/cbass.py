@@ -7,6 +7,7 @@ whose true curvature is 0 and 0.15. The data have no noise added, as the paper's
 import itertools
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import study
@@ -22,6 +23,10 @@ SUBSTITUTES = """The paper's tables were not at hand.
 From the paper: the laws, the form of the priors, the pixel sizes, β_s, C, T_e, ν_p, the CMB and, at second hand,
 Planck's depths in intensity. Substitutes: all other depths, the bounds, the AME and dust pivots, β_d and T_d, and
 the amplitudes of every pixel, which are invented."""
+SLACK = 1.25
+RULES = f"""Because the pixels are invented, the claims are judged leniently. Most are judged only in some pixels,
+and the paper's figures are widened by a factor of {SLACK} at each end. Values in brackets are not judged,
+~ marks those that agree only once widened, and * those that differ even then."""
 
 # GHz: depth in µK_RJ·deg, but for LiteBIRD, in µK_CMB·arcmin.
 CBASS = {5: 73}
@@ -71,13 +76,26 @@ def fit(field: str, cbass: bool, free: bool, **options) -> tuple[dustgen.separat
     return dustgen.separate(maps, components=parts, noise=noise, **options), truth
 
 
-def near(low: float, high: float | None = None) -> tuple[str, Callable]:
-    """A figure or range of the paper's. Our pixels are not its pixels, so they may pass the ends by a quarter."""
-    return f"{low:g} to {high:g}" if high else f"{low:g}", lambda x: (x > low / 1.25) & (x < (high or low) * 1.25)
+class Figure(NamedTuple):
+    """What the paper says, a test of it as stated, and the test that is judged if that is wider."""
+
+    text: str
+    stated: Callable
+    widened: Callable | None = None
 
 
-def claims(fits: dict) -> list[tuple[str, np.ndarray, str, str, Callable]]:
-    """Rows of: a claim, our values by pixel, the pixels that it is judged in, the paper's figure, and the test.
+def near(low: float, high: float | None = None) -> Figure:
+    """A range of the paper's, or one figure to the last of two digits. Our pixels are not its pixels: see SLACK."""
+    ends = (low, high) if high else (low - (half := 0.5 * 10 ** np.floor(np.log10(low) - 1)), low + half)
+    return Figure(
+        f"{low:g} to {high:g}" if high else f"{low:g}",
+        lambda x: (x >= ends[0]) & (x <= ends[1]),
+        lambda x: (x > low / SLACK) & (x < (high or low) * SLACK),
+    )
+
+
+def claims(fits: dict) -> list[tuple[str, np.ndarray, str, Figure]]:
+    """Rows of: a claim, our values by pixel, the pixels that it is judged in, and the paper's figure.
 
     In a faint pixel the figures depend on amplitudes that we lack. So the paper's ranges are judged in the pixels where
     every component is detected, and the other pixels are judged on what the paper says of pixels like them.
@@ -95,7 +113,8 @@ def claims(fits: dict) -> list[tuple[str, np.ndarray, str, str, Callable]]:
         return ((result[name].data[0, 0, 0] - truth[name]) / result.errors[name].data[0, 0, 0])[row]
 
     beta, curvature, seen, every = "synchrotron.beta", "synchrotron.curvature", "bright mid", " ".join(PIXELS)
-    above_0, above_1, below_1 = ("> 0", lambda x: x > 0), ("> 1", lambda x: x > 1), ("< 1", lambda x: x < 1)
+    above_0, above_1 = Figure("> 0", lambda x: x > 0), Figure("> 1", lambda x: x > 1)
+    below_1 = Figure("< 1", lambda x: x < 1)
     index_i, index_b, peak = gain("I", False, beta), gain("B", False, beta), gain("I", False, "ame.peak")
     cost = {cbass: error("I", cbass, True) / error("I", cbass, False) for cbass in (False, True)}
     wrong, harm = error("I", True, False, row=1), error("B", True, False, row=1) / error("B", True, False)
@@ -104,44 +123,57 @@ def claims(fits: dict) -> list[tuple[str, np.ndarray, str, str, Callable]]:
     ]
     correlation = np.array([np.corrcoef(*pair)[0, 1] for pair in zip(*draws, strict=True)])
     return [
-        ("I, C fixed: CMB error with 5 GHz, µK", error("I", True, False), seen, *near(1.0, 1.3)),
-        ("I, C fixed: CMB error without, µK", error("I", False, False), seen, *near(1.0, 2.4)),
-        ("I, C fixed: β_s improves", index_i, seen, *near(1.8, 6.4)),
-        ("I, C fixed: ... over the brightest pixel's", index_i / index_i[0], every, "≤ 1", lambda x: x <= 1),
-        ("I, C fixed: EM improves", gain("I", False, "freefree"), seen, *near(1.4, 5.1)),
-        ("I, C fixed: A_s is unchanged unless faint", gain("I", False, "synchrotron"), seen, *near(1)),
-        ("I, C fixed: ν_p improves with AME", peak, seen, *above_1),
-        ("I, C fixed: ν_p worsens without", peak, "clear", *below_1),
-        ("I, C free: β_s improves", gain("I", True, beta), seen, *near(1.1, 2.7)),
-        ("I, C free: ν_p improves", gain("I", True, "ame.peak"), seen, *near(1.8, 3.7)),
-        ("I, C free: the error volume falls", gain("I", True, "volume"), seen, "3e2 or more", lambda x: x > 300),
-        ("I: freeing C costs the CMB, without 5 GHz", cost[False], seen, *near(2)),
-        ("I: freeing C costs the CMB, with", cost[True], every, *near(1, 3)),
-        ("I, true C 0.15: CMB error over that at C 0", wrong / error("I", True, False), seen, *near(1)),
-        ("I, true C 0.15: fixing C beats freeing it", wrong / error("I", True, True, row=1), seen, *below_1),
-        ("B, C fixed: β_s improves", index_b, seen, *near(9, 10)),
-        ("B, C fixed: ... less where it is faint", index_b, "faint clear", "below 8.1", lambda x: x < 8.1),
-        ("B, C fixed: A_s error with 5 GHz, µK", error("B", True, False, "synchrotron"), seen, *near(24)),
-        ("B, C fixed: ... with no foreground", error("B", True, False, "synchrotron"), "empty", *near(17)),
-        ("B, C fixed: A_s improves", gain("B", False, "synchrotron"), seen, *near(11, 65)),
-        ("B, C fixed: the CMB improves", gain("B", False, "cmb"), every, *near(1, 2)),
-        ("B, C free: β_s improves", gain("B", True, beta), seen, *near(1.8, 5.4)),
-        ("B, C free: β_s and C anticorrelate", correlation, every, "< 0", lambda x: x < -0.5),
-        ("B, C free, no 5 GHz: C stays at 0, in σ", bias(curvature, False, True, 0), every, "0", lambda x: abs(x) < 1),
-        ("B, true C 0.15: harms the CMB if bright", harm, "bright", "> 1", lambda x: x > 1.25),
-        ("B, true C 0.15: ... and not if faint", harm, "faint clear empty", *near(1)),
-        ("B, true C 0.15: A_CMB too high, in σ", bias("cmb"), "bright", *above_0),
-        ("B, true C 0.15: β_s flatter, in σ", bias(beta), "bright", *above_0),
-        ("B, true C 0.15: β_d steeper, in σ", bias("dust.beta"), "bright", *above_0),
+        ("I, C fixed: CMB error with 5 GHz, µK", error("I", True, False), seen, near(1.0, 1.3)),
+        ("I, C fixed: CMB error without, µK", error("I", False, False), seen, near(1.0, 2.4)),
+        ("I, C fixed: β_s improves", index_i, seen, near(1.8, 6.4)),
+        ("I, C fixed: ... over the brightest pixel's", index_i / index_i[0], every, Figure("≤ 1", lambda x: x <= 1)),
+        ("I, C fixed: EM improves", gain("I", False, "freefree"), seen, near(1.4, 5.1)),
+        ("I, C fixed: A_s is unchanged unless faint", gain("I", False, "synchrotron"), seen, near(1)),
+        ("I, C fixed: ν_p improves with AME", peak, seen, above_1),
+        ("I, C fixed: ν_p worsens without", peak, "clear", below_1),
+        ("I, C free: β_s improves", gain("I", True, beta), seen, near(1.1, 2.7)),
+        ("I, C free: ν_p improves", gain("I", True, "ame.peak"), seen, near(1.8, 3.7)),
+        (
+            "I, C free: the error volume falls",
+            gain("I", True, "volume"),
+            seen,
+            Figure("3e2 or more", lambda x: x > 300),
+        ),
+        ("I: freeing C costs the CMB, without 5 GHz", cost[False], seen, near(2)),
+        ("I: freeing C costs the CMB, with", cost[True], every, near(1, 3)),
+        ("I, true C 0.15: CMB error over that at C 0", wrong / error("I", True, False), seen, near(1)),
+        ("I, true C 0.15: fixing C beats freeing it", wrong / error("I", True, True, row=1), seen, below_1),
+        ("B, C fixed: β_s improves", index_b, seen, near(9, 10)),
+        ("B, C fixed: ... less where it is faint", index_b, "faint clear", Figure("below 8.1", lambda x: x < 8.1)),
+        ("B, C fixed: A_s error with 5 GHz, µK", error("B", True, False, "synchrotron"), seen, near(24)),
+        ("B, C fixed: ... with no foreground", error("B", True, False, "synchrotron"), "empty", near(17)),
+        ("B, C fixed: A_s improves", gain("B", False, "synchrotron"), seen, near(11, 65)),
+        ("B, C fixed: the CMB improves", gain("B", False, "cmb"), every, near(1, 2)),
+        ("B, C free: β_s improves", gain("B", True, beta), seen, near(1.8, 5.4)),
+        ("B, C free: β_s and C anticorrelate", correlation, every, Figure("< 0", lambda x: x < -0.5)),
+        (
+            "B, C free, no 5 GHz: C stays at 0, in σ",
+            bias(curvature, False, True, 0),
+            every,
+            Figure("0", lambda x: abs(x) < 1),
+        ),
+        ("B, true C 0.15: harms the CMB if bright", harm, "bright", Figure("> 1", lambda x: x > 1.25)),
+        ("B, true C 0.15: ... and not if faint", harm, "faint clear empty", near(1)),
+        ("B, true C 0.15: A_CMB too high, in σ", bias("cmb"), "bright", above_0),
+        ("B, true C 0.15: β_s flatter, in σ", bias(beta), "bright", above_0),
+        ("B, true C 0.15: β_d steeper, in σ", bias("dust.beta"), "bright", above_0),
     ]
 
 
-def report(claim: str, values: np.ndarray, pixels: str, paper: str, test: Callable) -> bool:
-    judged, agrees = np.isin(PIXELS, pixels.split()), test(values)
-    cells = [f"{x:.3g}{'' if ok else '*'}" for x, ok in zip(values, agrees, strict=True)]
+def report(claim: str, values: np.ndarray, pixels: str, paper: Figure) -> tuple[bool, bool, bool]:
+    """Print a row. Returns whether it holds as judged, as stated in the judged pixels, and as stated in all."""
+    judged, stated = np.isin(PIXELS, pixels.split()), paper.stated(values)
+    agrees = (paper.widened or paper.stated)(values)
+    cells = [f"{x:.3g}{mark}" for x, mark in zip(values, np.select([stated, agrees], ["", "~"], "*"), strict=True)]
     cells = [cell if counts else f"({cell})" for cell, counts in zip(cells, judged, strict=True)]
-    print(f"{claim:44}{paper:>12}", *(f"{cell:>11}" for cell in cells), " ok" if agrees[judged].all() else " FAILS")
-    return bool(agrees[judged].all())
+    holds = bool(agrees[judged].all())
+    print(f"{claim:44}{paper.text:>12}", *(f"{cell:>11}" for cell in cells), " ok" if holds else " FAILS")
+    return holds, bool(stated[judged].all()), bool(stated.all())
 
 
 def main() -> None:
@@ -154,13 +186,17 @@ def main() -> None:
     wall, cpu = time.perf_counter(), time.process_time()
     fits = {case: fit(*case, **options) for case in itertools.product("IB", (False, True), (False, True))}
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    print("Values in brackets are not judged, and * marks those that differ from the paper's figure.")
+    print(RULES)
     print(f"{'paper':>56}", *(f"{name:>11}" for name in PIXELS))
-    passed = [report(*row) for row in claims(fits)]
+    passed, unwidened, everywhere = zip(*(report(*row) for row in claims(fits)), strict=True)
     rhat, ess = (np.array([result[name].data for result, _ in fits.values()]) for name in ("rhat", "ess"))
     print()
     with study.Table() as table:
-        table.check("claims that hold", str(len(passed)), str(sum(passed)), all(passed))
+        table.check(
+            "claims that hold in the judged pixels, once widened", str(len(passed)), str(sum(passed)), all(passed)
+        )
+        table.show("  as the paper states them", f"{sum(unwidened)} of {len(passed)}")
+        table.show("  as stated, and in all five pixels", f"{sum(everywhere)} of {len(passed)}")
         table.check(f"largest R-hat of {rhat.size} fits", "< 1.01", f"{rhat.max():.4f}", rhat.max() < 1.01)
         table.show("least effective sample size", f"{ess.min():.0f}")
         table.within("seconds", wall, high=600)

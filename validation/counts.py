@@ -3,13 +3,12 @@
 The tutorial does not give its random draw, so its best fits cannot be matched, but their truth and arithmetic can.
 """
 
-import argparse
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
+from study import Table, options
 
 from dustgen.separation import counts
 
@@ -36,12 +35,7 @@ PUBLISHED = {
 """−ln L, AIC and BIC."""
 
 
-def row(name: str, expected: str, measured: str, passed: bool) -> bool:
-    print(f"{name:46} {expected:>18} {measured:>18}  {'ok' if passed else 'FAILED'}")
-    return passed
-
-
-def four_fits(seed: int, figure: Path | None) -> list[bool]:
+def four_fits(table: Table, seed: int, figure: Path | None) -> None:
     spectrum = counts.simulate(EDGES, SOURCE, BACKGROUND, seed=seed)
     fits = {
         "profile": counts.fit(spectrum, SOURCE_START),
@@ -49,58 +43,46 @@ def four_fits(seed: int, figure: Path | None) -> list[bool]:
         "background alone": counts.fit(spectrum.off_source(), BACKGROUND_START),
         "joint": counts.fit(spectrum, SOURCE_START, BACKGROUND_START),
     }
-    passed = []
     for title, fit in fits.items():
         cost, *printed = PUBLISHED[title]
         ours = counts.information_criteria(-cost, len(fit.values), len(spectrum.counts))
-        texts = ("{:.3f} {:.3f}".format(*pair) for pair in (printed, ours))
-        passed.append(row(f"{title}: AIC, BIC of its −ln L", *texts, np.allclose(ours, printed, rtol=0, atol=5e-6)))
-        passed.append(
-            row(
-                f"  −ln L in {len(fit.source)} bins; converged",
-                f"its draw: {cost:.1f}",
-                f"{-fit.log_likelihood:.1f}",
-                fit.converged,
-            )
-        )
+        texts = ("{:.2f} {:.2f}".format(*pair) for pair in (printed, ours))
+        table.check(f"{title}: AIC, BIC of its −ln L", *texts, np.allclose(ours, printed, rtol=0, atol=5e-6))
+        texts = (f"its draw: {cost:.1f}", f"{-fit.log_likelihood:.1f}")
+        table.check(f"  −ln L in {len(fit.source)} bins; converged", *texts, fit.converged)
         for name, value in fit.values.items():
             close = abs(value - TRUTH[name]) < 3 * fit.errors[name]
-            passed.append(
-                row(f"  {name}, within 3σ", f"{TRUTH[name]:g}", f"{value:.4g} ± {fit.errors[name]:.2g}", close)
-            )
+            table.check(f"  {name}, within 3σ", f"{TRUTH[name]:g}", f"{value:.4g} ± {fit.errors[name]:.2g}", close)
     if figure:
         fits["joint"].plot().savefig(figure)
-    return passed
 
 
-def coverage(spectra: int, seed: int) -> list[bool]:
+def coverage(table: Table, spectra: int, seed: int) -> None:
     start = time.process_time()
     draws = (counts.simulate(EDGES, SOURCE, BACKGROUND, seed=seed + 1 + index) for index in range(spectra))
     fits = [counts.fit(spectrum, SOURCE_START, BACKGROUND_START) for spectrum in draws]
-    print(f"\n{spectra} joint fits, at {(time.process_time() - start) / spectra:.2f} s each")
+    table.show("CPU seconds for a joint fit", (time.process_time() - start) / spectra)
     converged = sum(fit.converged for fit in fits)
-    passed = [row("converged", str(spectra), str(converged), converged == spectra)]
+    table.check("converged", str(spectra), str(converged), converged == spectra)
     covered = {name: [abs(f.values[name] - TRUTH[name]) < f.errors[name] for f in fits] for name in fits[0].values}
     for title, hits in {"first 200 spectra, all parameters": [x[:200] for x in covered.values()], **covered}.items():
         percent, name = 100 * np.mean(hits), f"coverage: {title}"
         if np.size(hits) >= 1000:
-            passed.append(row(name, "68.3 ± 7 %", f"{percent:.1f} %", abs(percent - 68.27) <= 7))
+            table.check(name, "68.3 ± 7 %", f"{percent:.1f} %", abs(percent - 68.27) <= 7)
         else:
             # One of eight exact intervals would stray by 7 points in a quarter of all sets of 200.
-            print(f"{name:46} {'not judged':>18} {f'{percent:.1f} ± 3.3 %':>18}")
-    return passed
+            table.show(name, f"{percent:.1f} ± 3.3 %")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="200 spectra in place of 1000")
+    parser = options(__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--figure", type=Path, help="where to save the picture of the joint fit")
-    options = parser.parse_args()
+    args = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"{'':46} {'expected':>18} {'measured':>18}")
-    passed = four_fits(options.seed, options.figure) + coverage(200 if options.quick else 1000, options.seed)
-    sys.exit(not all(passed))
+    with Table() as table:
+        four_fits(table, args.seed, args.figure)
+        coverage(table, 200 if args.quick else 1000, args.seed)
 
 
 if __name__ == "__main__":

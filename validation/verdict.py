@@ -4,7 +4,6 @@ True draws must pass, and each kind of false realisation must fail in the row th
 The quick form tries the faults on two examples only.
 """
 
-
 import numpy as np
 from study import Table, options
 
