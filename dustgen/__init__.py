@@ -12,6 +12,11 @@ from dustgen.version import __version__
 if TYPE_CHECKING:
     from dustgen.io import read, write
     from dustgen.maps import Maps
+    from dustgen.separation import separate
+    from dustgen.sky.cloud import simulate
+    from dustgen.sky.observation import observe
+    from dustgen.synthesis import Model, denoise
+    from dustgen.validation import validate
 
 _HOMES = {
     "Maps": "maps",
@@ -26,7 +31,19 @@ _HOMES = {
 }
 _PACKAGES = ("maps", "io", "wph", "stats", "sky", "synthesis", "separation", "validation", "inference")
 
-__all__ = ["DustgenError", "Maps", "__version__", "read", "write"]
+__all__ = [
+    "DustgenError",
+    "Maps",
+    "Model",
+    "__version__",
+    "denoise",
+    "observe",
+    "read",
+    "separate",
+    "simulate",
+    "validate",
+    "write",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -38,4 +55,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_HOMES, *_PACKAGES})
+    return sorted({*__all__, *_PACKAGES})

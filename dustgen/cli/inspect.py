@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from dustgen.cli.options import Inputs, reads_maps
+from dustgen.cli.options import Inputs, Lmax, Lmin, reads_maps
 from dustgen.errors import DustgenError
 
 if TYPE_CHECKING:
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 @reads_maps
 def inspect(
     inputs: Inputs,
-    lmin: Annotated[float | None, typer.Option(metavar="L", help="The lowest multipole to use.")] = None,
-    lmax: Annotated[float | None, typer.Option(metavar="L", help="The highest; by default the last resolved.")] = None,
+    lmin: Lmin = None,
+    lmax: Lmax = None,
 ) -> None:
     """Show what is understood of some maps, their mask, their usable scales and the cost of a realisation."""
     from dustgen.io import read_extras

@@ -1,19 +1,15 @@
 """dustgen observe."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dustgen.cli.options import Device, Inputs, Output, Overwrite, Seed, progress_bar, reads_maps
+from dustgen.cli.options import Device, Inputs, Output, Overwrite, Seed, option, progress_bar, reads_maps
 from dustgen.errors import DustgenError
 
 if TYPE_CHECKING:
     from dustgen.sky.observation import Observation
-
-
-def _option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text)
 
 
 @reads_maps
@@ -22,31 +18,29 @@ def observe(
     output: Output,
     instrument: Annotated[
         str,
-        _option(
+        option(
             "NAME|FILE",
             "planck, wmap, haslam, cbass, litebird, litebird_early, so_sat, so_lat or a TOML file; join them with +.",
         ),
     ],
     components: Annotated[
-        str, _option("A,B", "Besides dust: cmb, synchrotron, freefree, ame, sz, co; or none.")
+        str, option("A,B", "Besides dust: cmb, synchrotron, freefree, ame, sz, co; or none.")
     ] = "cmb,synchrotron",
-    r: Annotated[float | None, _option("R", "The tensor-to-scalar ratio; 0 by default.", "--r", "-r")] = None,
-    lensing: Annotated[float | None, _option("A", "The lensing amplitude; 1 by default.")] = None,
-    dust_amplitude: Annotated[float | None, _option("D", "Scale the dust to this D_l at 353 GHz, in uK_CMB^2.")] = None,
-    dust_spectrum: Annotated[
-        str | None, _option("BB|EE|TT", "That of --dust-amplitude; BB, or TT for I alone.")
-    ] = None,
-    dust_ell: Annotated[float, _option("L", "The multipole of --dust-amplitude.")] = 80.0,
-    beta: Annotated[float | None, _option("B", "The dust's index, where its bands do not tell it; 1.54.")] = None,
-    temperature: Annotated[float | None, _option("K", "The dust's temperature, likewise; 20.")] = None,
+    r: Annotated[float | None, option("R", "The tensor-to-scalar ratio; 0 by default.", "--r", "-r")] = None,
+    lensing: Annotated[float | None, option("A", "The lensing amplitude; 1 by default.")] = None,
+    dust_amplitude: Annotated[float | None, option("D", "Scale the dust to this D_l at 353 GHz, in uK_CMB^2.")] = None,
+    dust_spectrum: Annotated[str | None, option("BB|EE|TT", "That of --dust-amplitude; BB, or TT for I alone.")] = None,
+    dust_ell: Annotated[float, option("L", "The multipole of --dust-amplitude.")] = 80.0,
+    beta: Annotated[float | None, option("B", "The dust's index, where its bands do not tell it; 1.54.")] = None,
+    temperature: Annotated[float | None, option("K", "The dust's temperature, likewise; 20.")] = None,
     settings: Annotated[
-        list[str] | None, _option("NAME=VALUE", "Another parameter, such as synchrotron.beta=-3. Repeatable.", "--set")
+        list[str] | None, option("NAME=VALUE", "Another parameter, such as synchrotron.beta=-3. Repeatable.", "--set")
     ] = None,
-    noise: Annotated[float, _option("FACTOR", "Multiplies the noise; 0 adds none.")] = 1.0,
-    bands: Annotated[str | None, _option("100,143", "Only these of the instrument's bands.")] = None,
-    out_fields: Annotated[str | None, _option("Q,U", "The fields to observe; by default the dust's.")] = None,
-    out_beam: Annotated[str | None, _option("FWHM", "One beam in place of the instrument's.")] = None,
-    out_unit: Annotated[str, _option("UNIT", "Of the data.")] = "uK_CMB",
+    noise_factor: Annotated[float, option("F", "Multiplies the instrument's noise; 0 adds none.")] = 1.0,
+    out_freqs: Annotated[str | None, option("100,143", "Only these of the instrument's bands.")] = None,
+    out_fields: Annotated[str | None, option("Q,U", "The fields to observe; by default the dust's.")] = None,
+    out_beam: Annotated[str | None, option("FWHM", "One beam in place of the instrument's.")] = None,
+    out_unit: Annotated[str, option("UNIT", "Of the data.")] = "uK_CMB",
     seed: Seed = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -72,8 +66,8 @@ def observe(
             beta=beta,
             temperature=temperature,
             parameters=parameters,
-            noise=noise,
-            bands=bands,
+            noise=noise_factor,
+            bands=out_freqs,
             fields=out_fields,
             beam=out_beam,
             pixel_size=inputs.pixel_size,
@@ -85,7 +79,7 @@ def observe(
         result.write(output, overwrite)
     typer.echo(_summary(result))
     count, used = len(result.data), result.data.provenance["seed"]
-    if not bands and (dropped := [f"{freq:g}" for freq in chosen.freqs if freq not in result.instrument.freqs]):
+    if not out_freqs and (dropped := [f"{freq:g}" for freq in chosen.freqs if freq not in result.instrument.freqs]):
         typer.echo(f"Left out {', '.join(dropped)} GHz, where only I is measured; --out-fields I keeps every band.")
     typer.echo(f"Wrote {output}: the data and the truth of {count} sk{'y' if count == 1 else 'ies'}, with seed {used}.")
 

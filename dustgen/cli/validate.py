@@ -5,18 +5,18 @@ from typing import Annotated
 
 import typer
 
-from dustgen.cli.options import Device, Inputs, Overwrite, progress_bar, reads_maps
+from dustgen.cli.options import Device, Inputs, Lmax, Lmin, Overwrite, option, progress_bar, reads_maps
 
 
 @reads_maps
 def validate(
     inputs: Inputs,
-    samples: Annotated[str, typer.Option(metavar="FILE", help="The realisations: a file, or an ensemble's folder.")],
-    output: Annotated[Path | None, typer.Option("-o", "--output", metavar="FILE.html", help="The report.")] = None,
-    json: Annotated[Path | None, typer.Option(metavar="FILE.json", help="The verdict and every curve.")] = None,
-    figures: Annotated[Path | None, typer.Option(metavar="DIR", help="A folder for each figure as a PDF.")] = None,
-    lmin: Annotated[float | None, typer.Option(metavar="L", help="The lowest multipole to judge.")] = None,
-    lmax: Annotated[float | None, typer.Option(metavar="L", help="The highest; by default the last resolved.")] = None,
+    samples: Annotated[str, option("FILE", "The realisations: a file, or an ensemble's folder.")],
+    output: Annotated[Path | None, option("FILE.html", "The report.", "-o", "--output")] = None,
+    json: Annotated[Path | None, option("FILE.json", "The verdict and every curve.")] = None,
+    figures: Annotated[Path | None, option("DIR", "A folder for each figure as a PDF.")] = None,
+    lmin: Lmin = None,
+    lmax: Lmax = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -36,10 +36,10 @@ def validate(
     typer.echo(report.summary())
     for path in paths:
         report.save(path, overwrite)
-        typer.echo(f"wrote {path}")
+        typer.echo(f"Wrote {path}")
     if figures:
         for name in report.figures:
             with atomic_output(pdfs[name], overwrite) as temporary:
                 report.figure(name).savefig(temporary, dpi=300)
-        typer.echo(f"wrote {len(report.figures)} figures in {figures}")
+        typer.echo(f"Wrote {len(report.figures)} figures in {figures}")
     raise typer.Exit(0 if report.passed else 1)

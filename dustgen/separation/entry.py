@@ -12,9 +12,8 @@ import torch
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps
 from dustgen.maps.core import beam_table
-from dustgen.runtime import Progress, pick_device, pick_seed
+from dustgen.runtime import Progress, part_of, pick_device, pick_seed
 from dustgen.separation.channels import Channels, noise_in_data_units, rj_scale
-from dustgen.separation.progress import part_of
 from dustgen.separation.result import Separation, stack
 from dustgen.sky import instruments
 from dustgen.sky.bands import Band, as_bands

@@ -96,6 +96,8 @@ COMPONENTS = {
         ),
     )
 }
+POLARISED = ("cmb", "synchrotron", "dust")
+"""The components that have Q and U."""
 
 
 def component(name: str, *, nu0: float | None = None, template: laws.Template | None = None) -> Component:

@@ -18,7 +18,7 @@ from dustgen.maps.polarisation import eb_to_qu, qu_to_eb
 from dustgen.runtime import generator
 from dustgen.sky import instruments, templates
 from dustgen.sky.bands import conversion
-from dustgen.sky.components import COMPONENTS
+from dustgen.sky.components import COMPONENTS, POLARISED
 from dustgen.sky.continuation import DustSpectra, brightness_factors
 from dustgen.sky.model import SkyModel, Values
 
@@ -81,9 +81,8 @@ class Observer:
         self.components = _checked_components(components, self.fields)
         self.defaults: dict[str, float | None] = {}
         for name in ("dust", *self.components):
-            self.defaults |= {f"{name}.{key}": p.value for key, p in COMPONENTS[name].parameters.items()} | SETTINGS[
-                name
-            ]
+            self.defaults |= {f"{name}.{key}": p.value for key, p in COMPONENTS[name].parameters.items()}
+            self.defaults |= SETTINGS[name]
         self.defaults |= {"dust.beta": None, "dust.temperature": None}
         self._models = {name: SkyModel([name], self.instrument.bands, unit, device=device) for name in self.components}
         if "co" in self._models and not self._models["co"].mixing().any():
@@ -113,7 +112,7 @@ class Observer:
             raise DustgenError(
                 f"the beam of {self.instrument.name} at {self.instrument.freqs[finer.argmax()]:g} GHz is "
                 f"{self._beams[finer][0]:.4g}′, finer than the dust's own {self.beam:.4g}′: "
-                "leave that band out with --bands, or observe at a wider beam with --out-beam"
+                "leave that band out with --out-freqs, or observe at a wider beam with --out-beam"
             )
         self._widths = extra_width(self.beam, self._beams)
         self._grid = templates.Grid(example.shape, pixel_size, self.beam, self.device)
@@ -260,7 +259,7 @@ def _checked_components(names: Sequence[str], fields: Sequence[str]) -> tuple[st
     for name in names:
         if name not in SETTINGS:
             raise DustgenError(f"unknown component {name!r}: choose from {', '.join(SETTINGS)}")
-        if name not in ("dust", *templates.POLARISED) and "I" not in fields:
+        if name not in POLARISED and "I" not in fields:
             raise DustgenError(
                 f"{name} is not polarised, and I is not among the fields {','.join(fields)}: leave it out"
             )

@@ -22,8 +22,6 @@ White = Callable[[int], Tensor]
 Settings = Mapping[str, Tensor]
 """Parameters, each (realisation, 1, 1)."""
 
-POLARISED = ("cmb", "synchrotron")
-
 
 @dataclass(frozen=True)
 class Grid:

@@ -1,3 +1,4 @@
+import html
 import json
 import re
 
@@ -19,6 +20,14 @@ def test_the_page_is_self_contained_and_keeps_text_as_text(clouds):
     assert "&lt;script&gt;" in page
     assert len(re.findall('src="data:image/', page)) == page.count("src=") == len(report.figures)
     assert page.index("PASS") < page.index("<table") < page.index("<img")
+
+
+def test_a_notebook_shows_the_whole_page_in_a_frame_of_its_own(clouds):
+    report = validate(*(Maps(x, fields=['"><b>']) for x in clouds.field("I")[:2, 0]))
+    frame = re.fullmatch(r'<iframe srcdoc="([^"<>]*)" style="[^"<>]*"></iframe>', report._repr_html_())
+    page = html.unescape(frame[1])
+    assert page.lower().startswith("<!doctype html>") and page.endswith("</html>")
+    assert report.reason in page and page.count("<img") == len(report.figures)
 
 
 def test_figures_of_several_bands_have_a_panel_for_each_curve(bands):

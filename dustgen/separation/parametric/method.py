@@ -11,7 +11,7 @@ from torch import Tensor
 from dustgen.errors import DustgenError
 from dustgen.maps.beams import beam_transfer
 from dustgen.maps.units import listed
-from dustgen.runtime import Progress, generator
+from dustgen.runtime import Progress, generator, part_of
 from dustgen.separation.channels import Channels
 from dustgen.separation.parametric.errors import BATCH
 from dustgen.separation.parametric.estimates import Estimates, Sampling, best_fit, posterior_estimates
@@ -19,7 +19,6 @@ from dustgen.separation.parametric.posterior import Prior
 from dustgen.separation.parametric.problem import Problem, take
 from dustgen.separation.parametric.regions import Regions
 from dustgen.separation.parametric.settings import Settings, dotted, region_labels
-from dustgen.separation.progress import part_of
 from dustgen.separation.result import BAD_INPUT, GOOD, MISFIT, NOT_CONVERGED, Separation, make_result
 from dustgen.sky.components import Component
 

@@ -15,12 +15,11 @@ from dustgen.maps.units import conversion, is_intensity, listed
 from dustgen.separation.channels import Channels
 from dustgen.separation.parametric.problem import CURVATURE, INDEX, IndexLimit, Problem
 from dustgen.sky.bands import Band
-from dustgen.sky.components import Component, component
+from dustgen.sky.components import POLARISED, Component, component
 from dustgen.sky.model import SkyModel
 
 GROUPS = ("I", "QU", "EB")
 """The fields that are fitted together."""
-POLARISED = ("cmb", "synchrotron", "dust")
 
 
 @dataclass(frozen=True)
