@@ -41,6 +41,7 @@ def separate(
     """Separate maps in several bands into the CMB and foregrounds."""
     from dustgen import separation
     from dustgen.io import RICH_SUFFIXES, check_output
+    from dustgen.maps.units import listed
 
     check_output(output, overwrite, RICH_SUFFIXES)
     if figures:
@@ -53,7 +54,7 @@ def separate(
     maps = inputs.read(keep_beams=True, need_convention=method != "parametric")
     given: dict[str, Any] = {"sources": sources, "chains": chains, "draws": draws, "posterior": posterior or None}
     lists = {"components": components, "free": free, "shared": shared}
-    given |= {name: text.split(",") for name, text in lists.items() if text}
+    given |= {name: listed(text) for name, text in lists.items() if text}
     given |= {"regions": regions and (int(regions) if regions.lstrip("-").isdigit() else _map(regions, inputs))}
     _merge(options, {name: value for name, value in given.items() if value is not None})
     if fix:

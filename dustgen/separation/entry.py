@@ -74,9 +74,13 @@ def _method(name: str, options: dict[str, Any]) -> Callable[..., Separation]:
         raise DustgenError(f"unknown method {name!r}: choose from {', '.join(METHODS)}")
     module, function = METHODS[name].split(":")
     run: Callable[..., Separation] = getattr(import_module(f"dustgen.separation.{module}"), function)
-    known = [key for key in list(inspect.signature(run).parameters)[1:] if key not in ("seed", "progress")]
+    parameters = inspect.signature(run).parameters
+    known = [key for key in list(parameters)[1:] if key not in ("seed", "progress")]
     if unknown := [key for key in options if key not in known]:
         raise DustgenError(f"{name} has no option {unknown[0]!r}: choose from {', '.join(known)}")
+    for key, value in options.items():
+        if parameters[key].annotation in (bool, bool | None) and not isinstance(value, bool | np.bool_ | None):
+            raise DustgenError(f"{key} is {value!r}: give true or false")
     return run
 
 

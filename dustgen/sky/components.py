@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from dustgen.errors import DustgenError
+from dustgen.maps.units import frequency
 from dustgen.sky import laws
 
 
@@ -105,7 +106,8 @@ def component(name: str, *, nu0: float | None = None, template: laws.Template | 
     if name not in COMPONENTS:
         raise DustgenError(f"unknown component {name!r}: choose from {', '.join(COMPONENTS)}")
     usual = COMPONENTS[name]
-    if nu0 is not None and (usual.nu0 is None or not nu0 > 0):
+    nu0 = None if nu0 is None else frequency(nu0)
+    if nu0 is not None and usual.nu0 is None:
         raise DustgenError(f"the amplitude of {name} cannot be referred to {nu0} GHz: leave nu0 out")
     if template is not None and name != "ame":
         raise DustgenError(f"{name} takes no template: only ame does")

@@ -53,7 +53,7 @@ class Settings:
 
     def _components(self, data: Channels, group: list[int]) -> list[Component]:
         given = _usual(data.bands) if self.components is None else listed(self.components)
-        parts = [component(c, nu0=self.nu0.get(c)) if isinstance(c, str) else c for c in given]
+        parts = [c if isinstance(c, Component) else component(str(c), nu0=self.nu0.get(str(c))) for c in given]
         if data.maps.fields[group[0]] != "I" and (self.components is None or "I" in data.maps.fields):
             parts = [part for part in parts if part.name in POLARISED]
         return parts
@@ -118,7 +118,11 @@ def _fixed(name: str, value: Any, model: SkyModel, data: Channels, group: list[i
         scaled = owner and is_intensity(owner.unit) and any(value.units)
         factors = [conversion(unit, owner.unit, owner.nu0) if owner and scaled else 1.0 for unit in value.units]
         value = value.data[0, 0] * np.reshape(factors, (-1, 1, 1)) if value.sizes[:2] == (1, 1) else value.data
+    if isinstance(value, str):
+        raise DustgenError(f"{name} is fixed at {value!r}: give a number, or a file with --fix {name}=FILE")
     values = real_values(value).astype(float)
+    if name.endswith((".temperature", ".peak", ".width")) and (values <= 0).any():
+        raise DustgenError(f"{name} is fixed at {np.nanmin(values):g}: give positive values, and NaN where unknown")
     if (
         values.shape not in ((), sizes, sizes[1:], (1, *sizes[1:]), sizes[2:] * (sizes[1] == 1))
         or np.isnan(values).all()
@@ -136,6 +140,8 @@ def region_labels(regions: Any, maps: Maps) -> np.ndarray:
         return np.zeros(maps.shape).ravel()
     if isinstance(regions, int | np.integer):
         return _tiles(int(regions), maps)
+    if isinstance(regions, str):
+        raise DustgenError(f"regions is {regions!r}: give a tile's side, or a file of labels with --regions FILE")
     labels = regions.data if isinstance(regions, Maps) else real_values(regions)
     if labels.squeeze().shape != np.empty(maps.shape, bool).squeeze().shape:
         raise DustgenError(
