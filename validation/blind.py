@@ -89,20 +89,20 @@ def main() -> None:
     parser = study.options(__doc__)
     parser.add_argument("--skies", type=int, default=10)
     args = parser.parse_args()
-    size = 128 if args.quick else 512
+    size = 128 if args.quick else 256
 
-    def cloud(freqs: tuple[int, ...], n: int) -> dustgen.Maps:
+    def cloud(freqs: tuple[int, ...], n: int, size: int = size) -> dustgen.Maps:
         maps = dustgen.simulate(size, freqs, 0, n=n, width=size * PIXEL / 60, brightness=1.0, device=args.device)
         return maps.replace(data=maps.data[:, :, :1], fields=("I",), units=maps.units[:1])
 
-    model = dustgen.Model(cloud((353,), 1), iterations=15 if args.quick else None, device=args.device)
+    model = dustgen.Model(cloud((353,), 1), iterations=15 if args.quick else 50, device=args.device)
     dust = model.sample(args.skies, seed=0)
     plain, likeness = table("One dust spectrum", dust, BOUND | BLIND | FITS, args.device)
     others = {label: x for label, x in BLIND.items() if "known" not in label} | FITS
     varied, _ = table("An index that varies across the map", with_varying_index(dust), others, args.device)
     table("The simulated cloud, whose spectrum varies on all scales", cloud(FREQS[2:], args.skies), others, args.device)
 
-    seconds = slowest(dust[0])
+    seconds = slowest(cloud((353,), 1, 512))
     with study.Table() as checks:
         checks.within("largest correlation of another GMCA source with the dust", likeness, high=0.2)
         for label in ("FastICA", "GMCA", "local GMCA", "SMICA"):

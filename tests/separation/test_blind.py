@@ -206,7 +206,7 @@ def test_polarisation_is_separated_without_sz():
         ("ilc", {"freqs": (143,) * 6}, {}, "two or more different bands"),
         ("smica", {}, {"beam": 3}, "finer than"),
         ("gmca", {}, {"known": "ame"}, "not a component"),
-        ("gmca", {}, {"scales": 9}, "allow 1 to 3"),
+        ("gmca", {}, {"scales": 9}, "from 1 to 3"),
         ("ilc", {}, {"spectra": {"mine": [1, 2]}}, "one number for each of 6 bands"),
         ("ilc", {}, {"components": "cmb", "spectra": {"twin": [3] * 6}}, "cmb, twin apart"),
         ("lgmca", {}, {"known": []}, "known spectrum"),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dustgen.errors import DustgenError
+from dustgen.errors import whole_number
 from dustgen.maps.beams import beam_transfer
 from dustgen.maps.domain import Domain
 from dustgen.separation.blind.shells import Shells
@@ -90,9 +90,7 @@ class Mixture:
     def scales(self, asked: int | None) -> int:
         """The number of starlet scales. By default the coarsest has about 16 independent values a side."""
         most = int(math.log2(min(self.domain.extent) / 4))
-        if asked is not None and not (isinstance(asked, int) and 1 <= asked <= most):
-            raise DustgenError(f"{asked!r} scales were asked for: these maps allow 1 to {most}")
-        return max(2, most - 2) if asked is None else asked
+        return max(2, most - 2) if asked is None else whole_number("scales", asked, 1, most)
 
     def inside(self, scale: int) -> Tensor:
         """The pixels at which a starlet scale does not feel the edges or holes."""

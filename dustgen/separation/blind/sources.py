@@ -9,16 +9,16 @@ from numpy.typing import ArrayLike
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from dustgen.errors import DustgenError
+from dustgen.errors import DustgenError, whole_number
 from dustgen.maps.core import real_values
 from dustgen.maps.units import listed
 from dustgen.separation.channels import Channels
-from dustgen.sky.components import component
+from dustgen.sky.components import COMPONENTS, POLARISED, component
 from dustgen.sky.model import SkyModel
 
 Names = str | Sequence[str] | None
 Spectra = Mapping[str, ArrayLike] | None
-UNPOLARISED = ("sz", "freefree", "co")
+UNPOLARISED = COMPONENTS.keys() - set(POLARISED)
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,7 @@ def choose_sources(
     spectra, channels = dict(spectra or {}), len(set(data.bands))
     if channels < 2:
         raise DustgenError("separation needs channels in two or more different bands")
-    if not isinstance(count, int | None):
-        raise DustgenError(f"{count!r} sources were asked for: give a whole number")
+    count = None if count is None else whole_number("sources", count, 1)
     if components is None:
         usual = ["cmb", "dust", *["synchrotron"] * (min(band.freq for band in data.bands) < 80)]
         usual += ["sz"] * ("I" in data.maps.fields)

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from dustgen.errors import DustgenError
+from dustgen.errors import whole_number
 from dustgen.maps.units import listed
-from dustgen.runtime import Progress, generator
+from dustgen.runtime import Progress, generator, part_of
 from dustgen.separation.blind.grid import cropped
 from dustgen.separation.channels import Channels
 from dustgen.separation.diagnostics import RHAT_LIMIT, convergence
@@ -19,7 +19,6 @@ from dustgen.separation.gibbs.setup import Bands, Freedom, band_indices, best_fi
 from dustgen.separation.gibbs.summary import Summary
 from dustgen.separation.parametric.method import SPECTRAL_UNITS
 from dustgen.separation.parametric.settings import Settings, dotted
-from dustgen.separation.progress import part_of
 from dustgen.separation.result import BAD_INPUT, GOOD, NOT_CONVERGED, Separation, make_result
 from dustgen.sky.components import Component
 
@@ -64,8 +63,8 @@ def gibbs(
         gives convergence.
     """
     data.flat("gibbs")
-    if not all(isinstance(n, int) and n >= least for n, least in ((chains, 1), (draws, 20), (thin or 1, 1))):
-        raise DustgenError(f"got {chains} chains, {draws} draws and thin={thin}: give at least 1, 20 and 1")
+    chains, draws = whole_number("chains", chains, 1), whole_number("draws", draws, 20)
+    thin = None if thin is None else whole_number("thin", thin, 1)
     held, limits = dotted(fixed, "fixed"), (dotted(bounds, "bounds"), dotted(priors, "priors"))
     groups = Settings(components, dotted(nu0, "nu0"), listed(free), held, [], *limits, False, None).problems(data)
     asked = Freedom(varying, *(band_indices(data, x) for x in (gains, shifts, offsets)))
