@@ -72,6 +72,18 @@ def match_beams(maps: Maps, beam: Any = None, *, noise: ArrayLike | None = None)
     return maps.replace(data=data, beams=target), rms
 
 
+def unseen_share(maps: Maps) -> np.ndarray:
+    """How much of each pixel's kernel in `match_beams` lies in holes or beyond open edges, (band, field, y, x)."""
+    assert maps.beams is not None and maps.pixel_size
+    pad = 0 if maps.periodic or maps.healpix else min(math.ceil(maps.beams.max() / maps.pixel_size) + 4, *maps.shape)
+    holes = np.pad(np.isnan(maps.data[:1]), [(0, 0)] * 3 + [(pad, pad)] * 2, constant_values=True)
+    if not holes.any():
+        return np.zeros(maps.sizes[1:])
+    names = tuple(map(str, range(len(maps.fields))))
+    scalars = maps.replace(data=holes.astype(float), fields=names, units=(None,) * len(names), wcs=None, periodic=True)
+    return abs(match_beams(scalars)[0].data[0, ..., pad : pad + maps.shape[0], pad : pad + maps.shape[1]])
+
+
 def _smoothed_together(maps: Maps, widths: np.ndarray) -> list[tuple[int, list[int]]]:
     """The channels to smooth, one field at a time but for Q and U on the sphere, whose axes turn."""
     groups = [[index] for index in range(len(maps.fields))]

@@ -9,11 +9,16 @@ from torch import Tensor
 
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps, units
-from dustgen.maps.beams import extra_width, match_beams
+from dustgen.maps.beams import extra_width, match_beams, unseen_share
 from dustgen.maps.core import CONVERTED
 from dustgen.maps.domain import is_periodic
 from dustgen.maps.noise import noise_levels
 from dustgen.sky.bands import Band, conversion
+
+LEAST_UNSEEN = 1e-3
+"""A kernel that misses less of the sky than this counts as whole."""
+SURPRISE = 4.0
+"""The sky that a kernel misses may differ from the rest by this many times what a second smoothing changes."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,8 @@ class Channels:
         µK_RJ per unit of `maps`, (band, field).
     smoothing
         The FWHM in arcmin, (band, field), of the Gaussians by which `matched` has smoothed the white noise.
+    unmatched
+        The pixels, (field, y, x), near edges and holes, where `matched` lacked sky that the widest beam saw.
     """
 
     values: Tensor
@@ -40,6 +47,7 @@ class Channels:
     maps: Maps
     scale: Tensor
     smoothing: np.ndarray
+    unmatched: Tensor
 
     @classmethod
     def of(cls, maps: Maps, bands: tuple[Band, ...], noise: np.ndarray, device: torch.device) -> "Channels":
@@ -49,7 +57,9 @@ class Channels:
             raise DustgenError(f"no pixel at {', '.join(empty)} GHz has both a value and a noise level: leave it out")
         scale = torch.tensor(rj_scale(maps, bands), device=device)
         values, rms = (torch.tensor(x, device=device) * scale[..., None, None] for x in (maps.data[0], noise))
-        return cls(values, rms, bands, maps, scale, np.zeros(scale.shape))
+        return cls(
+            values, rms, bands, maps, scale, np.zeros(scale.shape), torch.zeros_like(values[0], dtype=torch.bool)
+        )
 
     @property
     def valid(self) -> Tensor:
@@ -74,10 +84,21 @@ class Channels:
             return self
         scale = self.scale[..., None, None]
         maps = self.maps.replace(periodic=not self.maps.healpix and is_periodic(self.maps))
-        maps, noise = match_beams(maps, noise=(self.noise / scale).cpu().numpy())
+        smoothed, noise = match_beams(maps, noise=(self.noise / scale).cpu().numpy())
         assert noise is not None
-        matched = Channels.of(maps, self.bands, noise, self.values.device)
-        return replace(matched, smoothing=widths)
+        matched = Channels.of(smoothed, self.bands, noise, self.values.device)
+        unmatched = torch.tensor(_unmatched(maps, smoothed, noise), device=self.values.device)
+        return replace(matched, smoothing=widths, unmatched=unmatched)
+
+
+def _unmatched(maps: Maps, smoothed: Maps, noise: np.ndarray) -> np.ndarray:
+    """The pixels, (field, y, x), at which the sky that smoothing lacked may outweigh the noise of some band."""
+    share = unseen_share(maps)
+    if not share.any():
+        return share.any(0)
+    twice, _ = match_beams(smoothed.replace(beams=maps.beams, units=(None,) * len(maps.fields)))
+    contrast = np.nanstd(twice.data[0] - smoothed.data[0], (-2, -1), float, keepdims=True)
+    return ((share > LEAST_UNSEEN) & (SURPRISE * contrast * share > noise)).any(0)
 
 
 def rj_scale(maps: Maps, bands: tuple[Band, ...]) -> np.ndarray:

@@ -36,8 +36,8 @@ class Separation:
     errors
         Their standard deviations, where the method gives them.
     quality
-        "flag", which is 0 for a good pixel, 1 where some input is bad, 2 where the fit did not converge and 3 where
-        it is far off the data; and others, such as "rhat" and "ess".
+        "flag", which is 0 for a good pixel, 1 where some input is bad or too near an edge to match the beams, 2 where
+        the fit did not converge and 3 where it is far off the data; and others, such as "rhat" and "ess".
     data, noise, residual
         The maps that were fitted, after any matching of beams; their rms; and what the fit leaves of them.
     chi2
@@ -91,7 +91,9 @@ class Separation:
                     lines.append(f"{name:24}{label:>6}{numbers}  {maps.units[index] or ''}".rstrip())
         flag = self.quality["flag"].data
         bad, stuck, off = (int((flag == value).any((1, 2)).sum()) for value in (BAD_INPUT, NOT_CONVERGED, MISFIT))
-        lines.append(f"{flag[:, 0, 0].size} pixels: {bad} with bad input, {stuck} not converged, {off} misfits")
+        lines.append(
+            f"{flag[:, 0, 0].size} pixels: {bad} with bad or missing input, {stuck} not converged, {off} misfits"
+        )
         return "\n".join(lines + [f"{name}: {_brief(value)}" for name, value in self.diagnostics.items()])
 
     def write(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
@@ -149,7 +151,7 @@ def make_result(
         return _array(x.square().expand_as(residual).where(residual.isfinite(), torch.nan).nanmean((2, 3)).sqrt())
 
     chi2 = (residual / data.noise).square().nansum(0).where(residual.isfinite().any(0), torch.nan)
-    flag = torch.where(data.valid, GOOD, BAD_INPUT)
+    flag = torch.where(data.valid & ~data.unmatched, GOOD, BAD_INPUT)
     return Separation(
         {name: plane(x, name, stokes=True) for name, x in components.items()},
         {name: plane(x, name) for name, x in (spectral or {}).items()},

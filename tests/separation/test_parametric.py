@@ -300,3 +300,19 @@ def test_mistakes_in_the_options(options, message):
 def test_mistakes_in_the_data(changes, message):
     with pytest.raises(DustgenError, match=message):
         separate(sky()[0].replace(**changes))
+
+
+@pytest.mark.parametrize("cut", ["edges", "hole"])
+def test_pixels_whose_beams_cannot_be_matched_are_flagged_and_bias_no_others(cut):
+    dust = dustgen.simulate(80, seed=0, width=20, brightness=1.0, device="cpu")
+    whole = dustgen.observe(dust, "litebird", fields="I", seed=1, device="cpu").data
+    window = np.s_[..., 8:72, 8:72] if cut == "edges" else np.s_[...]
+    part = whole.replace(data=whole.data[window].copy(), periodic=cut == "hole")
+    if cut == "hole":
+        part.data[..., 30:50, 30:50] = np.nan
+    options = {"components": MODEL.amplitudes, "shared": list(SPECTRA), "device": "cpu"}
+    expected, found = dustgen.separate(whole, **options), dustgen.separate(part, **options)
+    good = found["flag"].data == 0
+    assert not expected["flag"].data.any() and 0.6 < good.mean() < 0.9
+    for name in ("cmb", *SPECTRA):
+        assert abs((found[name].data - expected[name].data[window]) / found.errors[name].data)[good].max() < 3

@@ -85,7 +85,8 @@ def parametric(
         usable = problem.data.isfinite().sum((1, 2)) >= max(unknowns, 1)
         pixels = (usable & torch.tensor(np.isfinite(labels), device=usable.device)).nonzero()[:, 0]
         common = [name for name in problem.spectral if name in settings.shared]
-        whole = Regions(common, torch.tensor(labels, device=usable.device), area[:, fields].T) if common else None
+        about = (torch.tensor(labels, device=usable.device), area[:, fields].T, _unmatched(data, fields))
+        whole = Regions(common, *about) if common else None
         canvas.add(fields, problem, *_estimate(problem, pixels, whole, sampling, part_of(progress, index, len(groups))))
     return canvas.result()
 
@@ -102,6 +103,11 @@ def _check_sampling(prior: str, chains: int, draws: int, correlated: bool) -> No
         )
 
 
+def _unmatched(data: Channels, fields: list[int]) -> Tensor:
+    """The pixels, flattened, at which the beams of some fields could not be matched."""
+    return data.unmatched[fields].any(0).flatten()
+
+
 def _noise_area(data: Channels) -> Tensor:
     """The pixels over which the smoothed noise is correlated, (band, field)."""
     widths = data.scale.new_tensor(data.smoothing / (data.maps.pixel_size or 1))
@@ -115,7 +121,7 @@ def _estimate(
     """The pixels that have enough data, their best fits, and their estimates."""
     if not len(pixels):
         raise DustgenError(f"no pixel has enough good bands to fit {', '.join(problem.model.free)}: fix some of them")
-    regions = whole and replace(whole, labels=whole.labels[pixels].unique(return_inverse=True)[1])
+    regions = whole and whole[pixels]
     found = best_fit(problem[pixels], regions, None if sampling else progress)
     misfits = problem.misfits(found.chi2)
     fitted = found.chi2.isfinite() & ~(misfits & bool(sampling and regions))
@@ -147,7 +153,8 @@ class _Canvas:
         self.parts |= {part.name: part for part in model.components}
         ones = problem.data.new_ones(len(pixels), 1)
         amplitudes = {name: best.get(name, model.parameters[name].value * ones) for name in model.amplitudes}
-        flag = torch.where(problem.data[pixels].isfinite().all((1, 2)), GOOD, BAD_INPUT)
+        sound = problem.data.isfinite().all((1, 2)) & ~_unmatched(self.data, fields)
+        flag = torch.where(sound[pixels], GOOD, BAD_INPUT)
         quality = {"flag": flag.maximum(estimates.flag)[:, None] * ones, **estimates.quality}
         emission = {p.name: _emission(problem, p, best | amplitudes) for p in model.components}
         layers = (amplitudes | fixed | estimates.values, estimates.errors, quality, estimates.samples, emission)

@@ -6,7 +6,6 @@ their offsets from the line along which their best fits follow. So each step see
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -71,7 +70,7 @@ class _State:
         generator: Generator,
     ) -> None:
         present, labels = regions.labels[pixels].unique(return_inverse=True)
-        self.posterior, self.regions = posterior[pixels], replace(regions, labels=labels)
+        self.posterior, self.regions = posterior[pixels], regions[pixels]
         self.chains, self.generator = chains, generator
         local = [name for name in posterior.spectral if name not in regions.shared]
         self.rows = [(local + regions.shared).index(name) for name in posterior.spectral]

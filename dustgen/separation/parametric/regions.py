@@ -24,12 +24,18 @@ TOLERANCE = 1e-4
 class Regions:
     """The shared parameters, and the region of each pixel, numbered from 0 without gaps.
 
-    `area`, (field, band), is the number of pixels over which the noise is correlated.
+    `area`, (field, band), is the number of pixels over which the noise is correlated. `doubtful` pixels have a say
+    only in a region that has no others.
     """
 
     shared: list[str]
     labels: Tensor
     area: Tensor
+    doubtful: Tensor
+
+    def __getitem__(self, pixels: Tensor) -> "Regions":
+        labels = self.labels[pixels].unique(return_inverse=True)[1]
+        return replace(self, labels=labels, doubtful=self.doubtful[pixels])
 
     @property
     def count(self) -> int:
@@ -62,9 +68,11 @@ def fit_regions(problem: Problem, regions: Regions, start: dict[str, Tensor]) ->
 
     Misfits have no say in the shared parameters. Nor have the amplitudes' bounds, since clipped noise would bias them.
     """
-    found = _fit(problem, problem.data, regions, start)
-    if (misfits := problem.misfits(found.chi2)).any():
-        return _fit(problem, problem.data.masked_fill(misfits[:, None, None], torch.nan), regions, start)
+    silent = regions.doubtful & (regions.total((~regions.doubtful).double()) > 0)[regions.labels]
+    trusted = problem.data.masked_fill(silent[:, None, None], torch.nan)
+    found = _fit(problem, trusted, regions, start)
+    if (misfits := problem.misfits(found.chi2) & ~silent).any():
+        return _fit(problem, trusted.masked_fill(misfits[:, None, None], torch.nan), regions, start)
     return found
 
 
