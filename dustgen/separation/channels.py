@@ -98,7 +98,7 @@ def _unmatched(maps: Maps, smoothed: Maps, noise: np.ndarray) -> np.ndarray:
         return share.any(0)
     twice, _ = match_beams(smoothed.replace(beams=maps.beams, units=(None,) * len(maps.fields)))
     contrast = np.nanstd(twice.data[0] - smoothed.data[0], (-2, -1), float, keepdims=True)
-    return np.logical_or.reduce((share > LEAST_UNSEEN) & (SURPRISE * contrast * share > noise))
+    return np.asarray(((share > LEAST_UNSEEN) & (SURPRISE * contrast * share > noise)).any(0))
 
 
 def rj_scale(maps: Maps, bands: tuple[Band, ...]) -> np.ndarray:
