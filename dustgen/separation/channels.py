@@ -95,10 +95,10 @@ def _unmatched(maps: Maps, smoothed: Maps, noise: np.ndarray) -> np.ndarray:
     """The pixels, (field, y, x), at which the sky that smoothing lacked may outweigh the noise of some band."""
     share = unseen_share(maps)
     if not share.any():
-        return share.any(0)
+        return np.zeros(maps.sizes[2:], bool)
     twice, _ = match_beams(smoothed.replace(beams=maps.beams, units=(None,) * len(maps.fields)))
     contrast = np.nanstd(twice.data[0] - smoothed.data[0], (-2, -1), float, keepdims=True)
-    return np.asarray(((share > LEAST_UNSEEN) & (SURPRISE * contrast * share > noise)).any(0))
+    return ((share > LEAST_UNSEEN) & (SURPRISE * contrast * share > noise)).any(0)
 
 
 def rj_scale(maps: Maps, bands: tuple[Band, ...]) -> np.ndarray:
