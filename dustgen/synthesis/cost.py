@@ -51,3 +51,9 @@ def check_fits(cost: Cost) -> None:
 def batch_size(cost: Cost, values: int) -> int:
     """How many realisations, each of some number of values, to make at once."""
     return max(1, min(BATCH_VALUES[cost.device.type] // values, int(0.7 * free_memory(cost.device)) // cost.memory))
+
+
+def worth_replaying(cost: Cost, values: int, batch: int) -> bool:
+    """Whether a batch gains from a CUDA graph, and has room for its second copy of the working memory."""
+    small = cost.device.type == "cuda" and batch * values <= REPLAY_VALUES
+    return small and 3 * batch * cost.memory < free_memory(cost.device)

@@ -192,8 +192,7 @@ class Model:
             target,
             lambda u: self.channels.inverse(origin + objective.step(u)),
         )
-        small = self.device.type == "cuda" and len(numbers) * self._values <= cost.REPLAY_VALUES
-        replay = small and self.settings["model"] == "default"
+        replay = cost.worth_replaying(self.cost, self._values, len(numbers))
         return solve(objective, problem, self.settings["iterations"], replay=replay, progress=progress)
 
     def _targets(self, seed: int, numbers: range) -> Tensor:
