@@ -1,6 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
+
+# Compiling the oracles' kernels takes far longer than running them. Numba must see this before its first import.
+os.environ["NUMBA_DISABLE_JIT"] = "1"
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -20,10 +20,7 @@ def spectrum(part, bands=FREQS, unit="uK_RJ", **values):
 
 @pytest.fixture(scope="module")
 def pysm():
-    with pytest.MonkeyPatch.context() as patch:
-        # Compiling PySM's kernels takes far longer than running them on twelve pixels.
-        patch.setenv("NUMBA_DISABLE_JIT", "1")
-        yield pytest.importorskip("pysm3")
+    return pytest.importorskip("pysm3")
 
 
 def test_laws_have_their_published_values():
