@@ -12,18 +12,11 @@ RHAT_LIMIT = 1.01
 """Chains whose R-hat is below this count as converged."""
 
 
-def rhat(draws: Tensor) -> Tensor:
-    """The split R-hat: the larger of its values for the draws and for their distances from the median."""
-    return convergence(draws)[0]
-
-
-def ess(draws: Tensor) -> Tensor:
-    """The bulk effective sample size of all chains together."""
-    return _effective_size(_normal_scores(*_halves(draws).flatten(-2).sort(), 2 * len(draws)))
-
-
 def convergence(draws: Tensor) -> tuple[Tensor, Tensor]:
-    """`rhat` and `ess`, for less than the cost of the two."""
+    """The split R-hat, and the bulk effective sample size of all chains together.
+
+    R-hat is the larger of its values for the draws and for their distances from the median.
+    """
     ordered, order = _halves(draws).flatten(-2).sort()
     middle = ordered.shape[-1] // 2
     distance, reorder = (ordered - ordered[..., middle - 1 : middle + 1].mean(-1, keepdim=True)).abs().sort()

@@ -82,11 +82,6 @@ class Instrument:
             chosen.append(int(distance.argmin()))
         return replace(self, channels=tuple(self.channels[index] for index in chosen))
 
-    def monochromatic(self) -> Self:
-        """The instrument with delta bands, as for data that have been colour-corrected."""
-        bands = (replace(Band.delta(band.freq), co=band.co) for band in self.bands)
-        return replace(self, channels=tuple(replace(c, band=b) for c, b in zip(self.channels, bands, strict=True)))
-
     def noise(self, fields: Sequence[str], pixel_size: float | None) -> np.ndarray:
         """The rms of the white noise in one pixel, (band, field), in µK_RJ."""
         if pixel_size is None:

@@ -138,6 +138,8 @@ def observe(
         raise DustgenError(f"{chosen.name} measures only I at {lost[0]:g} GHz: leave it out, or give --out-fields I")
     given = {"r": r, "lensing": lensing, "dust.beta": beta, "dust.temperature": temperature, "noise": noise}
     values = {name: float(x) for name, x in (given | dict(parameters or {})).items() if x is not None}
+    if dust_amplitude is None and dust_spectrum is not None:
+        raise DustgenError(f"the dust's spectrum {dust_spectrum} is named but not its level: give --dust-amplitude too")
     if dust_amplitude is not None:
         spectrum = dust_spectrum or ("TT" if dust.fields == ("I",) else "BB")
         held = values.get("dust.beta"), values.get("dust.temperature")

@@ -4,7 +4,7 @@ import torch
 from scipy.signal import lfilter
 
 from dustgen.runtime import generator
-from dustgen.separation.diagnostics import convergence, ess, rhat
+from dustgen.separation.diagnostics import convergence
 from dustgen.separation.metropolis import accept, independence_chain, random_walk, tuned
 
 
@@ -24,14 +24,14 @@ def test_diagnostics_equal_arviz(draws):
     arviz = pytest.importorskip("arviz")
     series = chains(draws)
     columns = np.moveaxis(series, -1, 0)
-    np.testing.assert_allclose(rhat(torch.tensor(series)), [arviz.rhat(x) for x in columns], rtol=1e-5)
-    np.testing.assert_allclose(ess(torch.tensor(series)), [arviz.ess(x) for x in columns], rtol=5e-3)
-    assert torch.equal(convergence(torch.tensor(series))[1], ess(torch.tensor(series)))
+    rhat, ess = convergence(torch.tensor(series))
+    np.testing.assert_allclose(rhat, [arviz.rhat(x) for x in columns], rtol=1e-5)
+    np.testing.assert_allclose(ess, [arviz.ess(x) for x in columns], rtol=5e-3)
 
 
 def test_chains_that_never_move_do_not_pass():
-    assert not rhat(torch.ones(4, 100)) < 1.01
-    assert not rhat(torch.arange(4.0)[:, None].expand(4, 100)) < 1.01
+    assert not convergence(torch.ones(4, 100))[0] < 1.01
+    assert not convergence(torch.arange(4.0)[:, None].expand(4, 100))[0] < 1.01
 
 
 def test_nan_is_refused():

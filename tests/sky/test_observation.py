@@ -100,6 +100,8 @@ def test_dust_is_scaled_to_the_stated_power_and_keeps_its_scatter():
     power = spectra(data.data[:, 0])[2, 2][ring] * ELL[ring] ** 2 / (2 * np.pi) * (ELL[ring] / 80) ** 0.42
     assert power.mean() == pytest.approx(4.7, rel=0.08)
     assert np.std([dust_power(data[i]) for i in range(10)]) > 0.3
+    with pytest.raises(DustgenError, match="--dust-amplitude too"):
+        observe(dust.replace(freqs=(353.0,), units=("uK_RJ",) * 3), [353], dust_spectrum="EE", pixel_size=PIXEL)
     with pytest.raises(DustgenError, match="--dust-ell between"):
         observe(dust, [353], dust_amplitude=4.7, pixel_size=1)
 
