@@ -78,7 +78,7 @@ def test_natural_scatter_is_that_of_true_draws():
 
 
 def test_a_realisation_depends_only_on_the_seed_and_its_number(bands):
-    model = Model(bands[0], iterations=3)
+    model = Model(bands[0], iterations=3, device="cpu")
     together = model.sample(3, seed=5)
     alone = pickle.loads(pickle.dumps(model)).sample(seed=5, start=2)
     assert abs(together.data[2] - alone.data[0]).max() < 0.02 * alone.data.std()
@@ -176,7 +176,7 @@ def test_other_bands_follow_the_given_spectrum(cloud):
 
 
 def test_running_out_of_gpu_memory_halves_the_batch(cloud, monkeypatch):
-    model, draw, sizes = Model(cloud[0], iterations=1), Model._draw, []
+    model, draw, sizes = Model(cloud[0], iterations=1, device="cpu"), Model._draw, []
 
     def cramped(self, seed, numbers, progress):
         sizes.append(len(numbers))
