@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fft import fft2, ifft2
 
-from dustgen.wph.kernels import harmonic, modulus, resize
+from dustgen.wph.kernels import harmonics, modulus, resize
 from dustgen.wph.wavelets import Shape, frequencies, low_pass, support, wavelets
 
 
@@ -51,7 +51,6 @@ class Fields:
         self._maps = [fft2(x, norm="forward")[:, :, None]]
         self._spectra: dict[tuple[Field, int], Tensor] = {}
         self._pixels: dict[Field, Tensor] = {}
-        self._phases: dict[tuple[int, int], Tensor] = {}
 
     def level(self, *fields: Field) -> int:
         """The coarsest octave whose support holds the product of some fields. Weights spread every field."""
@@ -91,7 +90,10 @@ class Fields:
     def _values(self, field: Field) -> Tensor:
         linear = field._replace(p=1)
         if field.p > 1:
-            return harmonic(self._values(linear), self._phase(field.j, 1), self._phase(field.j, field.p - 1), field.p)
+            if field not in self._pixels:
+                found = harmonics(self._values(linear), self._values(field._replace(p=0)), field.j)
+                self._pixels |= {field._replace(p=2 ** (index + 1)): values for index, values in enumerate(found)}
+            return self._pixels.pop(field)
         if field not in self._pixels and field.p == 0:
             self._pixels[field] = modulus(self._values(linear))
         elif field not in self._pixels:
@@ -99,14 +101,3 @@ class Fields:
             spectrum = self.spectrum(field, level) if self.weights is None else self._filtered(field, level)
             self._pixels[field] = ifft2(resize(spectrum, self.shape), norm="forward")
         return self._pixels[field]
-
-    def _phase(self, j: int, power: int) -> Tensor:
-        """(z / |z|)^power for powers 1, 3, 7, ..., outside autograd."""
-        if (j, power) not in self._phases:
-            if power == 1:
-                phase = self._values(Field(j, 1)).detach() * self._values(Field(j, 0)).detach().reciprocal()
-            else:
-                root = self._phase(j, power // 2)
-                phase = (root * root).mul_(self._phase(j, 1))
-            self._phases[j, power] = phase
-        return self._phases[j, power]

@@ -136,25 +136,57 @@ def squared_modulus(z: Tensor) -> Tensor:
     return _SquaredModulus.apply(z)
 
 
-class _Harmonic(Function):
+class _Harmonics(Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, phase: Tensor, power: Tensor, p: int) -> Tensor:
-        ctx.save_for_backward(phase, power)
-        ctx.p = p
-        return z * power
+    def forward(ctx: Any, z: Tensor, size: Tensor, count: int) -> tuple[Tensor, ...]:
+        phases, harmonics = [z * size.reciprocal()], [z]
+        for index in range(count):
+            harmonics.append(harmonics[-1] * phases[-1])
+            if index + 1 < count:
+                phases.append(phases[-1] * phases[-1])
+        ctx.save_for_backward(phases[0])
+        return tuple(harmonics[1:])
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        phase, power = ctx.saved_tensors
-        along = (phase * power).conj_physical_().mul_(grad)
-        along.imag.mul_(ctx.p)
-        return along.mul_(phase), None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        (phase,) = ctx.saved_tensors
+        back, turned = phase.conj_physical(), torch.empty_like(phase)
+        total = torch.zeros_like(phase)
+        parts, sums = (torch.view_as_real(x).flatten(-2) for x in (turned, total))
+        is_angle = torch.arange(parts.shape[-1], device=phase.device).remainder(2).to(parts.dtype)
+        for index, grad in enumerate(grads):
+            # Turned back, a gradient's real part changes the modulus, and its imaginary part p times the angle.
+            torch.mul(grad, back.mul_(back), out=turned)
+            sums.addcmul_(parts, 1 + is_angle * (2 ** (index + 1) - 1))
+        return total.mul_(phase), None, None
 
 
-def harmonic(z: Tensor, phase: Tensor, power: Tensor, p: int) -> Tensor:
-    """|z| e^(ip arg z), given the constants phase = z / |z| and power = phase^(p - 1)."""
-    return _Harmonic.apply(z, phase, power, p)
+def harmonics(z: Tensor, size: Tensor, count: int) -> tuple[Tensor, ...]:
+    """|z| e^(ip arg z) for p = 2, 4, ..., 2**count, by squaring the phase. `size` is |z|."""
+    return _Harmonics.apply(z, size.detach(), count)
+
+
+class _Shifted(Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, along_y: Tensor, along_x: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b, along_y, along_x)
+        return along_y.T @ (b.conj_physical().mul_(a) @ along_x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        a, b, along_y, along_x = ctx.saved_tensors
+        plane = (along_y.conj() @ grad) @ along_x.mH
+        return plane * b, plane.conj_physical_().mul_(a), None, None
+
+
+def shifted_sums(a: Tensor, b: Tensor, along_y: Tensor, along_x: Tensor) -> Tensor:
+    """Σ a b* e^(ikτ) over the modes, (..., offset, offset), given e^(ikτ) along each axis as (mode, offset)."""
+    if a is b:
+        parts = squared_modulus(a) @ torch.view_as_real(along_x).flatten(-2)
+        return along_y.T @ torch.view_as_complex(parts.unflatten(-1, (-1, 2)))
+    return _Shifted.apply(a, b, along_y, along_x)
 
 
 class _PowerMeans(Function):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dustgen.wph.fields import Field, Fields
-from dustgen.wph.kernels import inner, squared_modulus
+from dustgen.wph.kernels import inner, shifted_sums
 from dustgen.wph.labels import CLASSES, SHIFT_ANGLES, Label, list_labels, shift
 from dustgen.wph.wavelets import Shape, frequencies, support
 
@@ -83,11 +83,7 @@ class Moments:
         if not block.reach:
             return inner(a.flatten(1, 2).flatten(2), b.flatten(1, 2).flatten(2))
         along_y, along_x = _shift_phases(fields.shape, level, self.L, block.reach, a.dtype, a.device)
-        a, b = self._paired(a, b)
-        if a is b:
-            parts = squared_modulus(a) @ torch.view_as_real(along_x).flatten(-2)
-            return along_y.T @ torch.view_as_complex(parts.unflatten(-1, (-1, 2)))
-        return along_y.T @ ((a * b.conj()) @ along_x)
+        return shifted_sums(*self._paired(a, b), along_y, along_x)
 
     def _paired(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         if self.pairs is None:
