@@ -21,7 +21,7 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0
 @contextmanager
 def start(workers: int, device: torch.device) -> Iterator["Client"]:
     """A local cluster of single-task processes, with at most one for each GPU that `device` stands for."""
-    distributed = _distributed()
+    distributed = import_dask()
     import dask.config
 
     options = {**LOOPBACK, "nthreads": 1, "memory_limit": 0, "silence_logs": logging.ERROR}
@@ -42,7 +42,7 @@ def start(workers: int, device: torch.device) -> Iterator["Client"]:
 @contextmanager
 def join(address: str) -> Iterator["Client"]:
     """A connection to a running cluster, which is left running."""
-    distributed = _distributed()
+    distributed = import_dask()
     try:
         client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
@@ -65,7 +65,7 @@ def each(
     held = client.submit(_same, shared, pure=False)
     with _failures():
         tasks = client.map(function, [held] * len(items), items, pure=False, **options)
-        for task in _distributed().as_completed(tasks, loop=client.loop):
+        for task in import_dask().as_completed(tasks, loop=client.loop):
             yield task.result()
 
 
@@ -92,7 +92,7 @@ def _failures() -> Iterator[None]:
 
     try:
         yield
-    except _distributed().KilledWorker:
+    except import_dask().KilledWorker:
         raise DustgenError(
             "workers died repeatedly on one block, perhaps out of memory. Finished blocks are kept: "
             "give the workers more memory, and run the same command again"
@@ -101,9 +101,10 @@ def _failures() -> Iterator[None]:
         raise DustgenError("the Dask scheduler went away. Finished blocks are kept: run the command again") from None
 
 
-def _distributed() -> ModuleType:
+def import_dask() -> ModuleType:
+    """Dask's `distributed`, or an error that says how to install it."""
     try:
         import distributed
     except ImportError:
-        raise DustgenError("--workers and --scheduler need Dask: pip install 'dustgen[cluster]'") from None
+        raise DustgenError("--workers and --scheduler need Dask: pip install 'dask[distributed]'") from None
     return distributed

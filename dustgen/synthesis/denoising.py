@@ -19,7 +19,7 @@ from dustgen.synthesis.channels import Channels
 from dustgen.synthesis.objective import Emphasis, ScatteringObjective
 from dustgen.synthesis.problem import Problem, solve
 from dustgen.synthesis.settings import checked_example
-from dustgen.synthesis.spectrum import SECTORS, Colour, Filter, isotropic, matrix_power
+from dustgen.synthesis.spectrum import SECTORS, Colour, Filter, Rings, isotropic, matrix_power
 from dustgen.version import __version__
 from dustgen.wph.wavelets import Shape, octave_count
 
@@ -119,7 +119,7 @@ def _first_estimate(data: Tensor, noises: Tensor, colour: Colour) -> tuple[Tenso
 
     Where the data are white, the signal is a matrix whose eigenvalues are its shares of the power. Multiplying by
     them is the joint Wiener filter, and by their square roots restores the power that it loses. The restored part is
-    gathered where the filtered channels are most active.
+    gathered where the filtered channels are most active, at the same total power.
     """
     count, shape = data.shape[1], (data.shape[2], data.shape[3])
     amplitude = colour.amplitude(shape)[:count]
@@ -136,7 +136,10 @@ def _first_estimate(data: Tensor, noises: Tensor, colour: Colour) -> tuple[Tenso
 
     lost, restored = (irfft2(coloured(gains)(white), s=shape) for gains in (1 - shares, shares.sqrt() - shares))
     activity = _activity(white, colour.lay_out((axes * shares * (1 - shares).sqrt()) @ axes.mT, shape), shape)
-    return data - lost + restored * activity, coloured((shares * (1 - shares)).sqrt())
+    rings = Rings(shape, colour.edges, data.device)
+    start, even = (rfft2(data - lost + part) / amplitude for part in (restored * activity, restored))
+    start = start * amplitude * rings.spread(rings.power(even) / rings.power(start)).sqrt().nan_to_num(1)
+    return irfft2(start, s=shape), coloured((shares * (1 - shares)).sqrt())
 
 
 def _activity(white: Tensor, telling: Tensor, shape: Shape) -> Tensor:

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 
-from dustgen.errors import DustgenError
+from dustgen.errors import DustgenError, whole_number
 from dustgen.io import write
 from dustgen.io.ensemble import Manifest, block_path, claim_folder, missing_blocks, read_manifest, remove_leftovers
 from dustgen.io.output import PathLike
@@ -191,8 +190,10 @@ def _check_request(
     n: int, batch: int | None, workers: int | None, scheduler: str | None, shard: tuple[int, int] | None
 ) -> None:
     for name, value in (("number of realisations", n), ("batch size", batch), ("number of workers", workers)):
-        if value is not None and (not isinstance(value, int | np.integer) or value < 1):
-            raise DustgenError(f"the {name} is {value!r}: give a whole number, 1 or more")
+        if value is not None:
+            whole_number(f"the {name}", value, 1)
+    if workers:
+        cluster.import_dask()
     if workers and scheduler:
         raise DustgenError("--workers starts a cluster and --scheduler joins one: give only one of them")
     if shard and not (shard[1] >= 1 and 0 <= shard[0] <= shard[1]):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.fft import fft2, ifft2, irfft2, rfft2
 from torch.nn.functional import avg_pool2d
 
+from dustgen.errors import DustgenError
 from dustgen.maps.beams import beam_transfer
 from dustgen.maps.domain_fill import fill
 from dustgen.maps.fourier import wavenumbers
@@ -23,7 +25,10 @@ from dustgen.wph.wavelets import frequencies
 
 TAPER = 3.0
 """Steps fade in over this many pixels from a held one."""
-ROUNDS = 12
+ROUNDS, ROUNDS_PER_STEP = 16, 3
+"""Corrections towards held large scales: at the start and the end, and within each step of the descent."""
+UNLIKE = 1000
+"""Given maps that differ from the example by this factor, beyond the level of I, are taken for a mistake."""
 LEAST_TRANSFER = 0.5
 """Under a wider beam, the modes that keep this much of their amplitude are held."""
 
@@ -40,9 +45,11 @@ class Hold:
         values = torch.tensor(given.values / channels.units[..., None, None], device=objective.device).float()[None]
         self.gain = self._gain(values)
         self.values, self.known = (values / self.gain).nan_to_num(), values.isfinite()
+        self._check_values()
         self.present = self.known.any(-1, keepdim=True).any(-2, keepdim=True)
         self.scales = _LargeScales(given, objective.device) if given.large_scales else None
         self.taper = _taper(given, objective.device)
+        self.pair = torch.tensor(channels.pair, dtype=torch.long, device=objective.device)
         self.rows = self.present.flatten().nonzero()[:, 0]
         self.regression = None if given.present.all() else Filter(self._regression())
         self.whole_maps = not given.holes and not given.large_scales
@@ -70,7 +77,10 @@ class Hold:
         base, seen = channels.inverse(x), self._equaliser(x)
 
         def maps(u: Tensor) -> Tensor:
-            return start + self._free(channels.inverse(x + self._step(u)) - base)
+            moved = channels.inverse(x + self._step(u))
+            return (
+                self._approach(moved, observed, ROUNDS_PER_STEP) if self.scales else start + (moved - base) * self.taper
+            )
 
         def finish(u: Tensor) -> Tensor:
             result = self._impose(maps(u), observed) if self.scales else maps(u)
@@ -86,6 +96,17 @@ class Hold:
             offset = (intensity.where(intensity > 0, torch.nan).log().nanmean((1, 2)) - level).nanmean()
             gain[[name in tuple("IQUEB") for name in channels.fields]] = offset.nan_to_num().exp()
         return gain
+
+    def _check_values(self) -> None:
+        channels, present = self.channels, torch.tensor(self.given.present, device=self.values.device)
+        sizes = (self.values.abs().amax((0, 3, 4)) / channels.example.abs().amax((0, 3, 4)).clamp_min(1))[present]
+        if not sizes.max() < UNLIKE or 0 < sizes.max() < 1 / UNLIKE:
+            raise DustgenError(f"the given maps are {sizes.max():.3g} times the example in size: check their units")
+        if not self.given.large_scales and (count := int((self.known & channels.logs & (self.values <= 0)).sum())):
+            raise DustgenError(
+                f"the given maps are zero or negative in {count} pixels, but the example is positive and is modelled "
+                "by its logarithm: mask those pixels, or add the zero level"
+            )
 
     def _regression(self) -> Tensor:
         """The Gaussian mean of the channels given the held variables, (channel, held variable, y, x)."""
@@ -107,19 +128,24 @@ class Hold:
         return torch.where(self.known, self.values, self.channels.unstretch(stretched + gaps))
 
     def _impose(self, maps: Tensor, observed: Tensor) -> Tensor:
-        """Maps changed to agree with what is held. Large scales are approached under the stretch, to stay positive."""
+        """Maps changed to agree exactly with what is held."""
         if not self.scales:
             return torch.where(self.present, observed, maps)
-        stretch, unstretch, logs = self.channels.stretch, self.channels.unstretch, self.channels.logs
-        wanted, level = self.scales.lift(observed, sharpen=True), unstretch(self.scales.lift(stretch(observed)))
-        for _ in range(ROUNDS):
-            gap = self.present * (stretch(level + wanted - self.scales.part(maps)) - stretch(level))
-            maps = unstretch(stretch(maps) + torch.where(logs, gap.clamp(-0.5, 0.5), gap))
-        return maps + self.present * (wanted - self.scales.part(maps))
+        maps = self._approach(maps, observed, ROUNDS)
+        return maps + self.present * (self.scales.lift(observed, sharpen=True) - self.scales.part(maps))
 
-    def _free(self, change: Tensor) -> Tensor:
-        """The part of a change of the maps that is allowed."""
-        return change - self.present * self.scales.part(change) if self.scales else change * self.taper
+    def _approach(self, maps: Tensor, observed: Tensor, rounds: int) -> Tensor:
+        """Maps brought towards the held large scales. Intensity is multiplied, and takes polarisation with it."""
+        channels, scales = self.channels, cast(_LargeScales, self.scales)
+        wanted = scales.lift(observed, sharpen=True)
+        level = channels.unstretch(scales.lift(channels.stretch(observed))).where(channels.logs, 1)
+        for _ in range(rounds):
+            gap = self.present * (wanted - scales.part(maps))
+            factor = (gap / level).clamp(-0.5, 0.5).exp().where(channels.logs, 1)
+            if channels.fractions:
+                factor = factor.index_copy(2, self.pair, factor[:, :, [channels.intensity] * 2])
+            maps = maps * factor
+        return maps + (self.present & ~channels.logs) * (wanted - scales.part(maps))
 
     def _step(self, u: Tensor) -> Tensor:
         """Where whole maps are held, steps have the conditional covariance."""

@@ -28,7 +28,7 @@ from dustgen.version import __version__
 from dustgen.wph.labels import CLASSES
 from dustgen.wph.wavelets import Shape, octave_count
 
-LARGE_SCALES_HELD = {"histogram": 0.1, "perimeter": 0.0, "euler": 0.0}
+LARGE_SCALES_HELD = {"histogram": 0.3, "perimeter": 0.0, "euler": 0.0}
 """Large scales decide most of a histogram, so small ones are not bent to mend it."""
 START, BOOTSTRAP = 0, 1
 """The random streams of a realisation."""

@@ -83,6 +83,13 @@ def test_given_maps_that_do_not_fit(cloud, describe, message):
         Model(cloud[0], given=Maps(cloud.field("I")[1, 0], **describe))
 
 
+def test_given_values_that_the_model_cannot_have(cloud):
+    i, q, u = cloud.data[1, 0]
+    for given, message in ((Maps(i - i.mean(), fields="I"), "zero level"), (Maps([1e6 * q, u], fields="QU"), "units")):
+        with pytest.raises(DustgenError, match=message):
+            Model(cloud[0], given=given)
+
+
 def test_nothing_to_draw_and_no_folder(cloud, tmp_path):
     with pytest.raises(DustgenError, match="nothing to draw"):
         Model(cloud[0], given=cloud[1])
