@@ -1,5 +1,7 @@
 """The `dustgen` command."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -20,7 +22,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for name in COMMANDS:
-    app.command(name)(getattr(import_module(f"dustgen.cli.{name}"), name))
+    command = getattr(import_module(f"dustgen.cli.{name}"), name)
+    app.command(name, short_help=command.__doc__)(command)
 
 
 @app.callback(invoke_without_command=True)
@@ -35,6 +38,10 @@ def dustgen(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. A user's mistake is one line and status 2."""
+    if arguments is None:
+        # The process is ours. Full collections of torch's objects, on import and at exit, would take half a second.
+        gc.set_threshold(700, 10, 1000)
+        atexit.register(gc.freeze)
     try:
         return app(arguments, prog_name="dustgen", standalone_mode=False) or 0
     except DustgenError as error:
