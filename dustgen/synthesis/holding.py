@@ -14,14 +14,12 @@ from torch.nn.functional import avg_pool2d
 from dustgen.errors import DustgenError
 from dustgen.maps.beams import beam_transfer
 from dustgen.maps.domain_fill import fill
-from dustgen.maps.fourier import wavenumbers
+from dustgen.maps.fourier import wavenumbers, wavevectors
 from dustgen.synthesis.channels import Channels
 from dustgen.synthesis.given import Given
 from dustgen.synthesis.objective import ScatteringObjective
 from dustgen.synthesis.problem import Problem
 from dustgen.synthesis.spectrum import Colour, Filter
-from dustgen.wph.kernels import resize
-from dustgen.wph.wavelets import frequencies
 
 TAPER = 3.0
 """Steps fade in over this many pixels from a held one."""
@@ -176,21 +174,21 @@ class _LargeScales:
 
     def __init__(self, given: Given, device: torch.device) -> None:
         coarse = (given.values.shape[-2], given.values.shape[-1])
-        self.zoom, self.grid = given.zoom, given.grid
-        k = wavenumbers(coarse, device=device)
+        self.zoom, k = given.zoom, wavenumbers(coarse, device=device)
         self.beam = beam_transfer(k, given.beam).float()
-        ky, kx = frequencies(self.grid, coarse, device)
-        window = math.prod(sum(torch.exp(1j * k * i) for i in range(self.zoom)) / self.zoom for k in (ky, kx))
-        self.inverse = (((k <= given.highest) & (self.beam >= LEAST_TRANSFER)) / window).to(torch.complex64)
+        held = (k <= given.highest) & (self.beam >= LEAST_TRANSFER)
+        along_y, along_x = (_spline(k.flatten(), self.zoom) for k in wavevectors(given.grid, device=device))
+        self.spline = (torch.outer(along_y, along_x) * held.tile(self.zoom, self.zoom)).to(torch.complex64)
 
     def blur(self, maps: Tensor) -> Tensor:
         """Fine maps as the given ones would show them."""
         return ifft2(fft2(self._pooled(maps)) * self.beam).real
 
     def lift(self, coarse: Tensor, *, sharpen: bool = False) -> Tensor:
-        """The smoothest fine maps that have the held modes of coarse ones; `sharpen` undoes the beam."""
-        response = self.inverse / self.beam.clamp_min(LEAST_TRANSFER) if sharpen else self.inverse
-        return ifft2(resize(fft2(coarse, norm="forward") * response, self.grid), norm="forward").real
+        """Smooth fine maps that have the held modes of coarse ones; `sharpen` undoes the beam."""
+        spectrum = fft2(coarse, norm="forward")
+        spectrum = spectrum / self.beam.clamp_min(LEAST_TRANSFER) if sharpen else spectrum
+        return ifft2(spectrum.tile(self.zoom, self.zoom) * self.spline, norm="forward").real
 
     def part(self, maps: Tensor) -> Tensor:
         """The held part of fine maps."""
@@ -198,6 +196,13 @@ class _LargeScales:
 
     def _pooled(self, maps: Tensor) -> Tensor:
         return avg_pool2d(maps.flatten(1, 2), self.zoom).unflatten(1, maps.shape[1:3])
+
+
+def _spline(k: Tensor, zoom: int) -> Tensor:
+    """The response of the quadratic spline that keeps the mean of each coarse pixel. A sinc would ring."""
+    window = torch.exp(1j * k[:, None] * torch.arange(zoom, device=k.device)).mean(1)
+    power = window.abs().square()
+    return window.conj() * power / power.square().view(zoom, -1).sum(0).tile(zoom)
 
 
 def _filtered(matrices: Filter, maps: Tensor) -> Tensor:

@@ -26,10 +26,12 @@ from dustgen.wph.wavelets import PEAK, Shape
 GROUP = 5
 """Channels are correlated direction by direction in groups of at most this many, so that cost grows linearly."""
 TILT = 0.8
+"""Steps are weighted by this power of k, because fine octaves share their statistics among more modes."""
 WHITENING = 0.5
 """The wavelets see each channel divided by this power of its Fourier amplitude."""
 RING_MODES = 256
 THRESHOLDS, SOFTNESS = 24, 0.6
+"""The number of levels for perimeters and Euler characteristics, and their width as a share of their spacing."""
 FEW_OBJECTS = 20
 """An Euler characteristic of fewer objects than this is mostly chance, and is matched less firmly."""
 LOG_FLOOR = 0.2

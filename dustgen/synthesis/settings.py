@@ -107,4 +107,6 @@ def _emphasis(value: Any) -> dict[str, float]:
     known = [field.name for field in dataclasses.fields(Emphasis)]
     if not isinstance(value, Mapping) or value.keys() - set(known):
         raise DustgenError(f"emphasis is {value!r}: expected a table with some of {', '.join(known)}")
+    if value.get("decay") == 0:
+        raise DustgenError("emphasis.decay is 0: give a positive factor, or 1 to weigh all octaves alike")
     return {name: _number(f"emphasis.{name}", weight) for name, weight in value.items()}
