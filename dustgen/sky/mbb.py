@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dustgen.errors import DustgenError
+from dustgen.maps import Maps
 from dustgen.maps.units import unit_name
 from dustgen.sky.bands import Band, as_bands
 from dustgen.sky.components import COMPONENTS, component
@@ -41,9 +43,9 @@ class MBBFit:
 
 
 def fit_mbb(
-    data: Tensor,
-    bands: Sequence[Band | float],
-    unit: str,
+    data: Maps | np.ndarray | Tensor,
+    bands: Sequence[Band | float] | None = None,
+    unit: str | None = None,
     *,
     noise: Tensor | float | None = None,
     beta: Tensor | float | None = None,
@@ -52,11 +54,19 @@ def fit_mbb(
 ) -> MBBFit:
     """Fit an amplitude, β and T to data (..., band), in a unit such as MJy/sr, K_RJ or K_CMB.
 
+    Of `Maps` it fits the intensity, at their own frequencies and in their own unit, and gives (realisation, y, x).
+
     A `beta` or `temperature` that is given is held. With too few bands T is held at 20 K, and then β at 1.54. Without
     `noise`, each band is weighted by the pixel's own brightness in it, so that the fit is the same in every unit and
     depends on no other pixel. The reference band is the one nearest to `nu0`, by default the first.
     """
-    bands = as_bands(bands)
+    if isinstance(data, Maps):
+        intensity = np.moveaxis(data.field("I"), 1, -1)
+        bands, unit = data.freqs if bands is None else bands, unit or data.units[data.fields.index("I")]
+        data = intensity
+    if bands is None or unit is None:
+        raise DustgenError("a modified blackbody needs the frequency of each band and a unit, such as MJy/sr")
+    data, bands = data if isinstance(data, Tensor) else torch.from_numpy(np.array(data, float)), as_bands(bands)
     if data.shape[-1] != len(bands):
         raise DustgenError(f"the data have {data.shape[-1]} bands on their last axis, but {len(bands)} were named")
     reference = min(range(len(bands)), key=lambda i: abs(bands[i].freq - (nu0 or bands[0].freq)))

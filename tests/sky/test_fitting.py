@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.optimize import least_squares
 
-from dustgen import DustgenError
+from dustgen import DustgenError, Maps
 from dustgen.sky.bands import Band
 from dustgen.sky.fitting import fit
 from dustgen.sky.mbb import fit_mbb
@@ -126,3 +126,13 @@ def test_mistakes_are_named():
         fit(model, data[:, :4], 1.0)
     with pytest.raises(DustgenError, match="dust.temperature"):
         fit(SkyModel(["dust"], BANDS[:2]), data[:, :2], 1.0)
+
+
+def test_blackbodies_are_fitted_alike_in_maps_and_arrays():
+    truth = uniform(np.random.default_rng(0), (2, 4, 6), dust=(1, 2), dust_beta=(1.3, 1.8), dust_temperature=(15, 25))
+    spectra = SkyModel(["dust"], FAR_INFRARED, "MJy/sr").predict(truth).numpy()
+    maps = Maps(np.moveaxis(spectra, -1, 1), fields="I", freqs=FAR_INFRARED, unit="MJy/sr")
+    for found in (fit_mbb(maps), fit_mbb(spectra.astype(">f8"), FAR_INFRARED, "MJy/sr")):
+        torch.testing.assert_close(found.beta, truth["dust.beta"], rtol=1e-4, atol=0)
+    with pytest.raises(DustgenError, match="frequency of each band and a unit"):
+        fit_mbb(spectra)
