@@ -22,13 +22,15 @@ def inspect(
     """Show what is understood of some maps, their mask, their usable scales and the cost of a realisation."""
     from dustgen.io import read_extras
     from dustgen.io.summary import row
+    from dustgen.runtime import reused_memory
 
     maps = inputs.read(need_convention=False)
     rows = [*_contents(maps)]
     if inputs.paths and len(inputs.paths) == 1 and (extras := read_extras(inputs.paths[0])):
         rows.append(("extras", f"{', '.join(extras)} (FILE[NAME] picks one)"))
-    for name, text in chain(rows, _as_example(maps[0], lmin, lmax)):
-        typer.echo(row(name, text))
+    with reused_memory():
+        for name, text in chain(rows, _as_example(maps[0], lmin, lmax)):
+            typer.echo(row(name, text))
 
 
 def _contents(maps: "Maps") -> Iterator[tuple[str, str]]:

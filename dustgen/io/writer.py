@@ -26,7 +26,8 @@ def write(
     `extras`: further maps or arrays, which `read("FILE[name]")` and `read_extras` give back.
     """
     if not isinstance(maps, Maps):
-        raise DustgenError(f"write takes Maps and then a path, not {type(maps).__name__}: wrap arrays in dustgen.Maps")
+        advice = "call its own .write(path)" if hasattr(maps, "write") else "wrap arrays in dustgen.Maps"
+        raise DustgenError(f"write takes Maps and then a path, not {type(maps).__name__}: {advice}")
     if not len(maps):
         raise DustgenError(f"{path}: there are no realisations to write")
     path = check_output(path, overwrite, RICH_SUFFIXES if extras else MAP_SUFFIXES)

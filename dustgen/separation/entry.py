@@ -12,7 +12,8 @@ import torch
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps
 from dustgen.maps.core import beam_table
-from dustgen.runtime import Progress, part_of, pick_device, pick_seed
+from dustgen.maps.lazy import check_memory
+from dustgen.runtime import Progress, part_of, pick_device, pick_seed, reused_memory
 from dustgen.separation.channels import Channels, noise_in_data_units, rj_scale
 from dustgen.separation.result import Separation, stack
 from dustgen.sky import instruments
@@ -30,8 +31,10 @@ METHODS = {
     "smica": "blind.smica:smica",
 }
 """The module of this package, and its function, for each method."""
+BYTES_PER_VALUE = 200
 
 
+@reused_memory()
 def separate(
     data: Maps | Observation,
     method: str = "parametric",
@@ -59,6 +62,7 @@ def separate(
     """
     run = _method(method, options)
     maps, bands, rms = _observed(data, instrument, noise)
+    check_memory(maps.sizes[1:], BYTES_PER_VALUE, "separate a smaller region, or fewer fields at a time")
     where, accepted, seed = pick_device(device), inspect.signature(run).parameters, pick_seed(seed)
     results = []
     for index, sky in enumerate(maps.blocks(1)):

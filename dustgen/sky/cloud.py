@@ -14,7 +14,7 @@ from dustgen.errors import DustgenError
 from dustgen.maps import Maps
 from dustgen.maps.lazy import check_memory
 from dustgen.maps.units import frequencies
-from dustgen.runtime import Progress, generator, pick_device, pick_seed
+from dustgen.runtime import Progress, generator, pick_device, pick_seed, reused_memory
 from dustgen.sky.cloud_flow import SLABS, fold, random_phases
 from dustgen.sky.laws import modified_blackbody
 from dustgen.version import __version__
@@ -26,6 +26,7 @@ STREAM = 0xC10D
 """Keeps the cloud's random numbers apart from those of anything else that is given the same seed."""
 
 
+@reused_memory()
 def simulate(
     size: int | None = None,
     freqs: Sequence[float | str] | float | str = PIVOT,
@@ -110,9 +111,10 @@ def _draw(size: int, nu: Tensor, seed: int, start: int, n: int, progress: Progre
     check_memory((n, len(nu), 3, size, size), 8 + 800 / (n * len(nu)), "make smaller clouds, or fewer at a time")
     data = np.empty((n, len(nu), 3, size, size), np.float32)
     for batch in _batches(n, size**2 if nu.is_cpu else size**2 // 64):
-        noise = [random_phases(size, generator(seed, start + i, STREAM)) for i in range(n)[batch]]
-        density, alignment = fold(torch.stack(noise, 1).to(nu.device))
-        data[batch] = (line_of_sight(density, alignment, nu) / SLABS).cpu().numpy()
+        noise = torch.stack([random_phases(size, generator(seed, start + i, STREAM)) for i in range(n)[batch]], 1)
+        # The slabs of a large cloud are folded one at a time, which takes a third of the memory.
+        parts = noise.split(SLABS if size <= 256 else 1, 2)
+        data[batch] = sum(line_of_sight(*fold(part.to(nu.device)), nu).cpu().numpy() for part in parts) / SLABS
         if progress:
             progress(min(batch.stop, n), n)
     return data

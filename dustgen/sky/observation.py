@@ -14,7 +14,7 @@ from dustgen.errors import DustgenError
 from dustgen.io.output import PathLike
 from dustgen.maps import LazyMaps, Maps, units
 from dustgen.maps.axes import field_names
-from dustgen.runtime import Progress, pick_device, pick_seed
+from dustgen.runtime import Progress, pick_device, pick_seed, reused_memory
 from dustgen.sky import instruments
 from dustgen.sky.bands import conversion
 from dustgen.sky.components import COMPONENTS
@@ -76,6 +76,7 @@ def recorded(maps: Maps) -> tuple[instruments.Instrument, np.ndarray | None] | N
     return part, noise[np.ix_([*map(whole.channels.index, part.channels)], [*map(record["fields"].index, maps.fields)])]
 
 
+@reused_memory()
 def observe(
     dust: Maps,
     instrument: Any,
@@ -127,7 +128,9 @@ def observe(
         What is drawn for a realisation depends only on the seed and its index, which counts from `start`.
     """
     device, seed = pick_device(device), pick_seed(seed)
-    if not isinstance(dust, Maps) or not len(dust) or start < 0:
+    if not isinstance(dust, Maps):
+        raise DustgenError(f"the dust is a {type(dust).__name__}: give Maps, from dustgen.read or dustgen.Maps")
+    if not len(dust) or start < 0:
         raise DustgenError("observe takes Maps with one or more realisations, numbered from a start of 0 or more")
     dust = _placed(dust, pixel_size, arbitrary=dust_amplitude is not None)
     names = [str(name).lower() for name in units.listed(components) if name not in ("", "none")]

@@ -1,6 +1,7 @@
 """`validate`: measure an example and its realisations alike, and compare them."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from dustgen.errors import DustgenError
 from dustgen.maps import Maps
 from dustgen.maps.domain import Domain, is_periodic
 from dustgen.maps.lazy import check_memory
-from dustgen.runtime import Progress, generator, pick_device
+from dustgen.runtime import Progress, generator, pick_device, reused_memory
 from dustgen.stats import bootstrap_weights
 from dustgen.stats.cautions import FEWEST_ELEMENTS, cautions, too_small
 from dustgen.stats.weighted import weighted_field
@@ -33,6 +34,7 @@ STREAM = 0x7A11D
 BYTES_PER_VALUE = 250
 
 
+@reused_memory()
 def validate(
     example: Maps,
     samples: Maps | ArrayLike,
@@ -103,6 +105,8 @@ def validate(
 
 def _laid_out_as(example: Maps, array: Any) -> Maps:
     """A bare array of samples, with its leading axes in the example's order."""
+    if isinstance(array, str | os.PathLike):
+        raise DustgenError(f"the samples are the path {array}: read them first, with dustgen.read")
     axes, count = example.array_axes, np.ndim(array) - 2
     if count == 3:
         return Maps(array, axes=axes if len(axes) == 3 else None)
