@@ -136,10 +136,10 @@ class Hold:
         """Maps brought towards the held large scales. Intensity is multiplied, and takes polarisation with it."""
         channels, scales = self.channels, cast(_LargeScales, self.scales)
         wanted = scales.lift(observed, sharpen=True)
-        level = channels.unstretch(scales.lift(channels.stretch(observed))).where(channels.logs, 1)
+        level = channels.unstretch(channels.stretch(observed)).where(channels.logs, 1)
         for _ in range(rounds):
-            gap = self.present * (wanted - scales.part(maps))
-            factor = (gap / level).clamp(-0.5, 0.5).exp().where(channels.logs, 1)
+            gap = self.present * scales.pooled(wanted - scales.part(maps))
+            factor = scales.lift((gap / level).clamp(-0.5, 0.5)).exp().where(channels.logs, 1)
             if channels.fractions:
                 factor = factor.index_copy(2, self.pair, factor[:, :, [channels.intensity] * 2])
             maps = maps * factor
@@ -182,7 +182,7 @@ class _LargeScales:
 
     def blur(self, maps: Tensor) -> Tensor:
         """Fine maps as the given ones would show them."""
-        return ifft2(fft2(self._pooled(maps)) * self.beam).real
+        return ifft2(fft2(self.pooled(maps)) * self.beam).real
 
     def lift(self, coarse: Tensor, *, sharpen: bool = False) -> Tensor:
         """Smooth fine maps that have the held modes of coarse ones; `sharpen` undoes the beam."""
@@ -192,9 +192,10 @@ class _LargeScales:
 
     def part(self, maps: Tensor) -> Tensor:
         """The held part of fine maps."""
-        return self.lift(self._pooled(maps))
+        return self.lift(self.pooled(maps))
 
-    def _pooled(self, maps: Tensor) -> Tensor:
+    def pooled(self, maps: Tensor) -> Tensor:
+        """The mean of fine maps within each coarse pixel."""
         return avg_pool2d(maps.flatten(1, 2), self.zoom).unflatten(1, maps.shape[1:3])
 
 
