@@ -6,7 +6,6 @@ one the simulated cloud is timed, at the iterations that those maps need, and re
 
 import argparse
 import multiprocessing
-import resource
 import statistics
 import subprocess
 import sys
@@ -143,15 +142,14 @@ def peak_memory(side, batch, device):
     """Bytes for each realisation of a batch, in a process of its own."""
     example = rough_sky(side)
     dustgen.Model(rough_sky(32), iterations=1, device=device).sample(seed=0)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = resident_peak()
     dustgen.Model(example, iterations=4, device=device).sample(batch, seed=0, batch=batch)
-    if device == "cuda":
-        return torch.cuda.max_memory_allocated() / batch
-    return (
-        (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-        * (1 if sys.platform == "darwin" else 1024)
-        / batch
-    )
+    return (torch.cuda.max_memory_allocated() if device == "cuda" else resident_peak() - before) / batch
+
+
+def resident_peak():
+    """In bytes, on Linux. getrusage would give the parent's peak."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def memory(args):

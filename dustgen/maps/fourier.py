@@ -24,3 +24,17 @@ def wavenumbers(shape: tuple[int, int], *, half: bool = False, device: torch.dev
 def multipoles_per_wavenumber(pixel_size: float) -> float:
     """ℓ / k for pixels of a size in arcmin."""
     return 1 / math.radians(pixel_size / 60)
+
+
+def to_modes(x: Tensor) -> Tensor:
+    """`fft2` divided by the number of pixels. Use it, and `to_pixels`, for every complex transform that is scaled.
+
+    With several threads, MKL 2024 scales a complex64 transform of 2048×2048 twice, so large ones are scaled here.
+    """
+    pixels = x.shape[-2] * x.shape[-1]
+    return torch.fft.fft2(x, norm="forward") if pixels < 2**20 else torch.fft.fft2(x) * (1 / pixels)
+
+
+def to_pixels(modes: Tensor) -> Tensor:
+    """The inverse of `to_modes`, which needs no scaling."""
+    return torch.fft.ifft2(modes, norm="forward")

@@ -5,7 +5,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from dustgen.maps.fourier import wavevectors
+from dustgen.maps.fourier import to_modes, to_pixels, wavevectors
 
 
 @lru_cache(maxsize=8)
@@ -28,5 +28,5 @@ def eb_to_qu(e: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 def _rotate(first: Tensor, second: Tensor, *, to_stokes: bool) -> tuple[Tensor, Tensor]:
     field = torch.complex(first, second)
     phase = spin_phase((field.shape[-2], field.shape[-1]), field.dtype, field.device)
-    turned = torch.fft.ifft2(torch.fft.fft2(field) * (phase if to_stokes else phase.conj()))
+    turned = to_pixels(to_modes(field) * (phase if to_stokes else phase.conj()))
     return turned.real, turned.imag

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from scipy.ndimage import distance_transform_edt
 from torch import Tensor
-from torch.fft import fft2, ifft2, irfft2, rfft2
+from torch.fft import irfft2, rfft2
 from torch.nn.functional import avg_pool2d
 
 from dustgen.errors import DustgenError
 from dustgen.maps.beams import beam_transfer
 from dustgen.maps.domain_fill import fill
-from dustgen.maps.fourier import wavenumbers, wavevectors
+from dustgen.maps.fourier import to_modes, to_pixels, wavenumbers, wavevectors
 from dustgen.synthesis.channels import Channels
 from dustgen.synthesis.given import Given
 from dustgen.synthesis.objective import ScatteringObjective
@@ -182,13 +182,13 @@ class _LargeScales:
 
     def blur(self, maps: Tensor) -> Tensor:
         """Fine maps as the given ones would show them."""
-        return ifft2(fft2(self.pooled(maps)) * self.beam).real
+        return to_pixels(to_modes(self.pooled(maps)) * self.beam).real
 
     def lift(self, coarse: Tensor, *, sharpen: bool = False) -> Tensor:
         """Smooth fine maps that have the held modes of coarse ones; `sharpen` undoes the beam."""
-        spectrum = fft2(coarse, norm="forward")
+        spectrum = to_modes(coarse)
         spectrum = spectrum / self.beam.clamp_min(LEAST_TRANSFER) if sharpen else spectrum
-        return ifft2(spectrum.tile(self.zoom, self.zoom) * self.spline, norm="forward").real
+        return to_pixels(spectrum.tile(self.zoom, self.zoom) * self.spline).real
 
     def part(self, maps: Tensor) -> Tensor:
         """The held part of fine maps."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dustgen.maps import Maps
-from dustgen.maps.fourier import wavenumbers
+from dustgen.maps.fourier import to_modes, to_pixels, wavenumbers
 from dustgen.maps.polarisation import qu_to_eb
 
 NAMES = ("spectrum", "histogram", "perimeter", "euler", "flatness")
@@ -62,8 +62,8 @@ def scores(example: Maps, samples: Maps, device: torch.device | str = "cpu") -> 
         error = {name: curve - wanted[name] for name, curve in descriptors(x).items()}
         row = {name: _rms(error[name]) for name in NAMES} | {"histogram": error["histogram"].abs().mean(-1)}
         row |= {name: row[name] / _rms(wanted[name]) for name in ("perimeter", "euler")}
-        overlap = torch.fft.ifft2(torch.fft.fft2(x) * torch.fft.fft2(original).conj()).real
-        rows.append(torch.stack([*row.values(), overlap.amax((-2, -1)) / math.prod(example.shape)]))
+        overlap = to_pixels(to_modes(x) * to_modes(original).conj()).real
+        rows.append(torch.stack([*row.values(), overlap.amax((-2, -1))]))
     return dict(zip((*NAMES, "copy"), torch.stack(rows).mean((0, 2, 3)).tolist(), strict=True))
 
 

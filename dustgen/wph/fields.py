@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.fft import fft2, ifft2
 
+from dustgen.maps.fourier import to_modes, to_pixels
 from dustgen.wph.kernels import harmonics, modulus, resize
 from dustgen.wph.wavelets import Shape, frequencies, low_pass, support, wavelets
 
@@ -48,7 +48,7 @@ class Fields:
         self.L, self.directions = L, L * (1 + x.is_complex())
         self.weights = weights
         self.centres = dict(centres or {})
-        self._maps = [fft2(x, norm="forward")[:, :, None]]
+        self._maps = [to_modes(x)[:, :, None]]
         self._spectra: dict[tuple[Field, int], Tensor] = {}
         self._pixels: dict[Field, Tensor] = {}
 
@@ -73,13 +73,14 @@ class Fields:
         if field.p == 1 and self.weights is None:
             return self._filtered(field, level)
         if level > 1:
-            return resize(self.spectrum(field, level - 1), support(self.shape, level))
+            # Moduli are wanted at every level, so each is cut from the last; a harmonic is wanted at one.
+            return resize(self.spectrum(field, level - 1 if field.p == 0 else 1), support(self.shape, level))
         values = self._values(field)
         weights = None if self.weights is None else self.weights(field.j, self.shape)
         if field.p == 0 or weights is not None:
             mean = (values if weights is None else values * weights).mean((-2, -1), keepdim=True)
             values = values - self.centres.setdefault(field, mean)
-        return fft2(values if weights is None else values * weights.sqrt(), norm="forward")
+        return to_modes(values if weights is None else values * weights.sqrt())
 
     def _filtered(self, field: Field, level: int) -> Tensor:
         while len(self._maps) < level:
@@ -99,5 +100,5 @@ class Fields:
         elif field not in self._pixels:
             level = self.level(field)
             spectrum = self.spectrum(field, level) if self.weights is None else self._filtered(field, level)
-            self._pixels[field] = ifft2(resize(spectrum, self.shape), norm="forward")
+            self._pixels[field] = to_pixels(resize(spectrum, self.shape))
         return self._pixels[field]
