@@ -73,8 +73,9 @@ class Fields:
         if field.p == 1 and self.weights is None:
             return self._filtered(field, level)
         if level > 1:
-            # Moduli are wanted at every level, so each is cut from the last; a harmonic is wanted at one.
-            return resize(self.spectrum(field, level - 1 if field.p == 0 else 1), support(self.shape, level))
+            # Moduli are wanted at every level, so each is cut from the last. A harmonic is kept only where it is wanted.
+            finer = self.spectrum(field, level - 1) if field.p == 0 else self._transform(field, 1)
+            return resize(finer, support(self.shape, level))
         values = self._values(field)
         weights = None if self.weights is None else self.weights(field.j, self.shape)
         if field.p == 0 or weights is not None:
