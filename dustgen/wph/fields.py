@@ -73,7 +73,7 @@ class Fields:
         if field.p == 1 and self.weights is None:
             return self._filtered(field, level)
         if level > 1:
-            # Moduli are wanted at every level, so each is cut from the last. A harmonic is kept only where it is wanted.
+            # Moduli are wanted at every level, so each is cut from the last. A harmonic is kept at one.
             finer = self.spectrum(field, level - 1) if field.p == 0 else self._transform(field, 1)
             return resize(finer, support(self.shape, level))
         values = self._values(field)
