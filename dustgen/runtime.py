@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import torch
 
-from dustgen.errors import DustgenError
+from dustgen.errors import DustgenError, whole_number
 
 Progress = Callable[[float, float], None]
 """Called with the work done so far and the total."""
@@ -66,11 +66,7 @@ def reused_memory() -> Iterator[None]:
 
 def pick_seed(seed: int | None) -> int:
     """The given seed, checked, or a fresh one."""
-    if seed is None:
-        return secrets.randbits(32)
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise DustgenError(f"the seed is {seed!r}: give a whole number, 0 or more")
-    return int(seed)
+    return secrets.randbits(32) if seed is None else whole_number("the seed", seed, 0)
 
 
 def generator(*key: int, device: torch.device | str = "cpu") -> torch.Generator:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.distributions import Independent, Uniform
 
-from dustgen.errors import DustgenError
+from dustgen.errors import DustgenError, whole_number
 from dustgen.inference.dataset import Realisations
 from dustgen.inference.summaries import SUMMARIES, Summary
 from dustgen.inference.symmetry import augment
@@ -93,8 +93,7 @@ class Simulator:
 
     def sample(self, n: int, seed: int | None = None, *, progress: Progress | None = None) -> tuple[Tensor, Tensor]:
         """Parameters from the prior and their data, as `append_simulations` takes them."""
-        if not isinstance(n, int | np.integer) or n < 1:
-            raise DustgenError(f"the number of simulations is {n!r}: give a whole number, 1 or more")
+        whole_number("the number of simulations", n, 1)
         seed, box = pick_seed(seed), self.prior.base_dist
         theta = torch.lerp(box.low, box.high, torch.rand(n, len(self.names), generator=generator(seed, 2)))
         return theta, self(theta, seed, progress=progress)
