@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dustgen.errors import DustgenError
 from dustgen.runtime import Progress, reused_memory
-from dustgen.wph.kernels import inner
+from dustgen.wph.sums import inner
 
 GROWTH, SHRINKAGE = 2.5, 0.4
 """A step is at most this many times as long as the last, if that lowered the loss and if it did not."""

@@ -19,8 +19,9 @@ from dustgen.synthesis.level_sets import BINS, Thresholds, bin_values, shape_wei
 from dustgen.synthesis.sampling import Sampling
 from dustgen.synthesis.spectrum import SECTORS, Colour, Filter, Rings, ring_edges
 from dustgen.synthesis.views import Views
-from dustgen.wph.kernels import half_transform, squared_modulus
+from dustgen.wph.harmonics import squared_modulus
 from dustgen.wph.scattering import Octave, Scattering
+from dustgen.wph.transforms import half_transform
 from dustgen.wph.wavelets import PEAK, Shape
 
 GROUP = 5

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.fft import rfft2
 
 from dustgen.maps.fourier import wavenumbers, wavevectors
-from dustgen.wph.kernels import multiplicity, squared_modulus
+from dustgen.wph.harmonics import squared_modulus
+from dustgen.wph.transforms import multiplicity
 from dustgen.wph.wavelets import Shape
 
 SECTORS = 12

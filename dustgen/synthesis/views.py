@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dustgen.maps.polarisation import qu_to_eb
 from dustgen.synthesis.channels import Channels
-from dustgen.wph.kernels import modulus
+from dustgen.wph.harmonics import modulus
 
 WEAK = 0.05
 """A share of the mean square of Q or U."""

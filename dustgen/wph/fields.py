@@ -1,14 +1,19 @@
 """The filtered fields of a batch of maps and their phase harmonics, each transformed once."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from dustgen.maps.fourier import to_modes, to_pixels
-from dustgen.wph.kernels import harmonics, modulus, resize
+from dustgen.maps.fourier import to_modes
+from dustgen.wph.harmonics import harmonics, modulus
+from dustgen.wph.transforms import box_of, half_transform, maps_of, resize, unfolded
 from dustgen.wph.wavelets import Shape, frequencies, low_pass, support, wavelets
+
+HALF_PLANE = 0
+"""The level of a modulus's whole half plane, which is not normalised."""
 
 
 class Weights(Protocol):
@@ -38,7 +43,8 @@ def _filters(
 class Fields:
     """Spectra of the fields of maps (batch, channel, y, x), computed on demand.
 
-    `centres` holds the mean that is taken from each modulus. Passing those of other maps freezes them.
+    `centres` holds the mean that is taken from each modulus. Passing those of other maps freezes them. They carry no
+    gradient, since a covariance does not change to first order with the means that it is taken about.
     """
 
     def __init__(
@@ -62,6 +68,16 @@ class Fields:
             self._spectra[field, level] = self._transform(field, level)
         return self._spectra[field, level]
 
+    def pixels(self, field: Field) -> Tensor:
+        """The maps that have that spectrum."""
+        values = self._values(field)
+        weights = None if self.weights is None else self.weights(field.j, self.shape)
+        if field.p == 0 or weights is not None:
+            if field not in self.centres:
+                self.centres[field] = (values if weights is None else values * weights).detach().mean((-2, -1), True)
+            values = values - self.centres[field]
+        return values if weights is None else values * weights.sqrt()
+
     def spread(self, field: Field) -> Tensor:
         """The standard deviation of a field, (batch, channel, direction)."""
         return self.spectrum(field, self.level(field)).flatten(-2)[..., 1:].norm(dim=-1)
@@ -72,16 +88,14 @@ class Fields:
             return plain.flip(-2, -1).roll((self.L, 1, 1), (-3, -2, -1)).conj_physical()
         if field.p == 1 and self.weights is None:
             return self._filtered(field, level)
-        if level > 1:
-            # Moduli are wanted at every level, so each is cut from the last. A harmonic is kept at one.
-            finer = self.spectrum(field, level - 1) if field.p == 0 else self._transform(field, 1)
-            return resize(finer, support(self.shape, level))
-        values = self._values(field)
-        weights = None if self.weights is None else self.weights(field.j, self.shape)
-        if field.p == 0 or weights is not None:
-            mean = (values if weights is None else values * weights).mean((-2, -1), keepdim=True)
-            values = values - self.centres.setdefault(field, mean)
-        return to_modes(values if weights is None else values * weights.sqrt())
+        if level == HALF_PLANE:
+            return half_transform(self.pixels(field))
+        box = support(self.shape, level)
+        if field.p > 0:
+            return box_of(self.pixels(field), box)
+        if level > self.level(field._replace(p=1)):
+            return resize(self.spectrum(field, level - 1), box)
+        return unfolded(self.spectrum(field, HALF_PLANE), box) * (1 / math.prod(self.shape))
 
     def _filtered(self, field: Field, level: int) -> Tensor:
         while len(self._maps) < level:
@@ -101,5 +115,5 @@ class Fields:
         elif field not in self._pixels:
             level = self.level(field)
             spectrum = self.spectrum(field, level) if self.weights is None else self._filtered(field, level)
-            self._pixels[field] = to_pixels(resize(spectrum, self.shape))
+            self._pixels[field] = maps_of(spectrum, self.shape)
         return self._pixels[field]

@@ -14,20 +14,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dustgen.wph.fields import Field, Fields
-from dustgen.wph.kernels import inner, shifted_sums
+from dustgen.wph.fields import HALF_PLANE, Field, Fields
 from dustgen.wph.labels import CLASSES, SHIFT_ANGLES, Label, list_labels, shift
+from dustgen.wph.sums import all_dots, dot, shifted_sums
+from dustgen.wph.transforms import multiplicity
 from dustgen.wph.wavelets import Shape, frequencies, support
 
 Pairs = tuple[tuple[int, int], ...]
 
 
 class Block(NamedTuple):
-    """The moments of two fields: at equal directions with shifts up to 2**reach, or, for 0, at all directions."""
+    """The moments of two fields: at equal directions with shifts up to 2**reach, or, for None, at all directions."""
 
     first: Field
     second: Field
-    reach: int
+    reach: int | None
 
 
 class Moments:
@@ -46,11 +47,8 @@ class Moments:
     ) -> None:
         self.labels = list_labels(J, L, dn, cross=pairs is not None, is_complex=is_complex, classes=classes)
         self.L, self.directions, self.channels, self.pairs = L, L * (1 + is_complex), channels, pairs
-        reach: dict[tuple[object, ...], int] = defaultdict(int)
-        for label in self.labels:
-            reach[label[:7], label.pseudo] = max(reach[label[:7], label.pseudo], label.n)
-        owners = [Block(*_fields(label), reach[label[:7], label.pseudo]) for label in self.labels]
-        self.blocks = list(dict.fromkeys(owners))
+        owners = _owners(self.labels, every_pair=pairs is not None and len(pairs) > channels)
+        self.blocks = sorted(dict.fromkeys(owners), key=lambda block: _source(block)[:3])
         starts, total = {}, 0
         for block in self.blocks:
             starts[block], total = total, total + math.prod(self._sizes(block))
@@ -66,7 +64,7 @@ class Moments:
         products = []
         for block in self.blocks:
             a, b = fields.spread(block.first), fields.spread(block.second)
-            if block.reach:
+            if block.reach is not None:
                 a, b = self._paired(a, b)
                 products.append((a * b)[..., None, None].expand(-1, *self._sizes(block)))
             else:
@@ -78,12 +76,17 @@ class Moments:
         return torch.cat([block.flatten(1) for block in blocks], 1)[:, self._index]
 
     def _covariances(self, fields: Fields, block: Block) -> Tensor:
-        level = fields.level(block.first, block.second)
-        a, b = fields.spectrum(block.first, level), fields.spectrum(block.second, level)
-        if not block.reach:
-            return inner(a.flatten(1, 2).flatten(2), b.flatten(1, 2).flatten(2))
-        along_y, along_x = _shift_phases(fields.shape, level, self.L, block.reach, a.dtype, a.device)
-        return shifted_sums(*self._paired(a, b), along_y, along_x)
+        first, second, reach = block
+        if reach == 0 and self.channels == 1 and (first.low or second.p > 1) and not second.conjugate:
+            return dot(fields.pixels(first), fields.pixels(second)) / math.prod(fields.shape)
+        level = HALF_PLANE if reach and first.p == second.p == 0 else fields.level(first, second)
+        a, b = fields.spectrum(first, level), fields.spectrum(second, level)
+        if reach is None:
+            return all_dots(a, b)
+        if reach == 0:
+            return dot(*self._paired(a, b))
+        sums = shifted_sums(*self._paired(a, b), *_shift_phases(fields.shape, level, self.L, reach, a.dtype, a.device))
+        return sums.real if level == HALF_PLANE else sums
 
     def _paired(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         if self.pairs is None:
@@ -94,7 +97,7 @@ class Moments:
     def _sizes(self, block: Block) -> tuple[int, ...]:
         """The axes of a block's result, after the batch."""
         directions = 1 if block.first.low else self.directions
-        if not block.reach:
+        if block.reach is None:
             return self.channels, directions, self.channels, directions
         count = len(_offsets(self.L, block.reach))
         return self.channels if self.pairs is None else len(self.pairs), directions, count, count
@@ -102,13 +105,31 @@ class Moments:
     def _place(self, label: Label, block: Block, start: int) -> list[int]:
         """Where a coefficient lies among the results of all blocks, for each channel or pair."""
         pairs = self.pairs or [(c, c) for c in range(self.channels)]
-        if block.reach:
+        if block.reach is not None:
             y, x = (_offsets(self.L, block.reach).index(d) for d in shift(label.t2, label.n, label.a, self.L))
             places = [(pair, label.t1, y, x) for pair in range(len(pairs))]
         else:
             places = [(first, label.t1, second, label.t1 if label.pseudo else label.t2) for first, second in pairs]
         _, n1, n2, n3 = self._sizes(block)
         return [start + ((i0 * n1 + i1) * n2 + i2) * n3 + i3 for i0, i1, i2, i3 in places]
+
+
+def _owners(labels: list[Label], *, every_pair: bool) -> list[Block]:
+    """The block of each label. Unshifted moments of many pairs of channels are cheapest as one Gram matrix."""
+    reach: dict[tuple[object, ...], int] = defaultdict(int)
+    for label in labels:
+        reach[label[:7], label.pseudo] = max(reach[label[:7], label.pseudo], label.n)
+    owners = []
+    for label in labels:
+        n = reach[label[:7], label.pseudo]
+        paired = n > 0 or (not every_pair and label.kind not in ("C01", "C10"))
+        owners.append(Block(*_fields(label), n if paired else None))
+    return owners
+
+
+def _source(block: Block) -> Field:
+    """The field of a block that has to be made from pixels, if there is one."""
+    return block.first if block.second.p == 1 else block.second
 
 
 def _fields(label: Label) -> tuple[Field, Field]:
@@ -127,7 +148,14 @@ def _offsets(L: int, reach: int) -> list[int]:
 def _shift_phases(
     shape: Shape, level: int, L: int, reach: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, ...]:
-    """e^(ikτ) along y and along x, each with axes (mode, offset)."""
+    """The last three arguments of `shifted_sums`. Opposite offsets share a cosine and a sine."""
     offsets = torch.tensor(_offsets(L, reach), device=device)
-    modes = frequencies(shape, support(shape, level), device)
-    return tuple(torch.exp(1j * k.reshape(-1, 1) * offsets).to(dtype) for k in modes)
+    ky, kx = frequencies(shape, support(shape, level), device)
+    along_x = torch.exp(1j * kx.T * offsets)
+    if level == HALF_PLANE:
+        along_x = along_x[: shape[1] // 2 + 1] * multiplicity(shape[1], kx)[:, None] / math.prod(shape) ** 2
+    angles = offsets[:, None] * ky.T
+    waves = torch.where(offsets[:, None] > 0, angles.sin(), angles.cos())
+    cosine, sine = (offsets == side * offsets[:, None].abs() for side in (-1, 1))
+    pairing = cosine + 1j * sine * offsets[:, None].sign()
+    return waves.to(dtype.to_real()), pairing.to(dtype), along_x.to(dtype)

@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.fft import irfft2
 
 from dustgen.wph.fields import Weights
-from dustgen.wph.kernels import as_rows, convolve, gram, half_transform, modulus, multiplicity, power_means, resize
+from dustgen.wph.harmonics import modulus, power_means
+from dustgen.wph.sums import as_rows, gram
+from dustgen.wph.transforms import convolve, half_transform, multiplicity, resize
 from dustgen.wph.wavelets import PEAK, Shape, bump, cosines, fast_side, frequencies, support, wavelets
 
 SECTORS = 8

@@ -1,0 +1,110 @@
+"""The moduli and phase harmonics of complex fields, each with a hand-written adjoint where autograd's is slow."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+
+TINY = 1e-18
+"""Moduli are taken to be at least this when dividing by them; inputs are of order 1."""
+
+
+def _power(z: Tensor) -> Tensor:
+    return torch.add(*torch.view_as_real(z).square().unbind(-1))
+
+
+def _scaled(z: Tensor, factor: Tensor) -> Tensor:
+    """z times a real factor of its shape. A CPU would make the complex copy of the factor anyway."""
+    return z * factor if z.is_cuda else factor.to(z.dtype).mul_(z)
+
+
+class _Modulus(Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> Tensor:
+        # torch's complex abs is one fused pass on a GPU, but is not vectorised on a CPU.
+        size = z.abs() if z.is_cuda else _power(z).sqrt_()
+        ctx.save_for_backward(z, size.clamp_min_(TINY))
+        return size
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        z, size = ctx.saved_tensors
+        return _scaled(z, grad / size)
+
+
+def modulus(z: Tensor) -> Tensor:
+    """|z|, with a gradient of zero where z is."""
+    return _Modulus.apply(z)
+
+
+class _SquaredModulus(Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> Tensor:
+        ctx.save_for_backward(z)
+        return _power(z)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _scaled(ctx.saved_tensors[0], 2 * grad)
+
+
+def squared_modulus(z: Tensor) -> Tensor:
+    """|z|²."""
+    return _SquaredModulus.apply(z)
+
+
+class _Harmonics(Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, size: Tensor, count: int) -> tuple[Tensor, ...]:
+        phase = _scaled(z, size.reciprocal())
+        found, turn = [z * phase], phase
+        for _ in range(1, count):
+            turn = turn * turn if turn is phase else turn.mul_(turn)
+            found.append(found[-1] * turn)
+        ctx.save_for_backward(phase)
+        return tuple(found)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        (phase,) = ctx.saved_tensors
+        back, turned = phase.conj_physical(), torch.empty_like(phase)
+        total = torch.zeros_like(phase)
+        parts, sums = (torch.view_as_real(x).flatten(-2) for x in (turned, total))
+        is_angle = torch.arange(parts.shape[-1], device=phase.device).remainder(2).to(parts.dtype)
+        for index, grad in enumerate(grads):
+            # Turned back, a gradient's real part changes the modulus, and its imaginary part p times the angle.
+            torch.mul(grad, back.mul_(back), out=turned)
+            sums.addcmul_(parts, 1 + is_angle * (2 ** (index + 1) - 1))
+        return total.mul_(phase), None, None
+
+
+def harmonics(z: Tensor, size: Tensor, count: int) -> tuple[Tensor, ...]:
+    """|z| e^(ip arg z) for p = 2, 4, ..., 2**count, by squaring the phase. `size` is |z|."""
+    return _Harmonics.apply(z, size.detach(), count)
+
+
+class _PowerMeans(Function):
+    @staticmethod
+    def forward(ctx: Any, m: Tensor) -> Tensor:
+        ctx.save_for_backward(m)
+        square = m * m
+        return torch.stack([m.mean((-2, -1)), square.mean((-2, -1)), square.mul_(square).mean((-2, -1))], -1)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (m,) = ctx.saved_tensors
+        first, second, fourth = (grad / m.shape[-2:].numel())[..., None, None].unbind(-3)
+        return (m * m).mul_(4 * fourth).add_(2 * second).mul_(m).add_(first)
+
+
+def power_means(m: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The means of m, m² and m⁴ over the pixels, on a new last axis."""
+    if weights is None:
+        return _PowerMeans.apply(m)
+    return torch.stack([(weights * m**p).mean((-2, -1)) for p in (1, 2, 4)], -1)

@@ -1,0 +1,134 @@
+"""Fourier transforms between maps and boxes of modes, each with a hand-written adjoint where autograd's is slow.
+
+Spectra are in FFT order and normalised "forward", so that a sum over modes is a mean over pixels on any grid.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+from torch.fft import fft, fft2, ifft, ifft2, irfft, irfft2, rfft, rfft2
+
+from dustgen.maps.fourier import to_modes, to_pixels
+from dustgen.wph.wavelets import Shape
+
+NARROW = 3
+"""For a box this many times narrower than its map, only the columns that it holds are transformed."""
+
+
+def resize(spectrum: Tensor, box: Shape, *, half: bool = False) -> Tensor:
+    """Crop or zero-pad a spectrum to a box of modes; `half` for the half plane of `rfft2`."""
+    size = (box[0], box[1] // 2 + 1) if half else box
+    return spectrum if spectrum.shape[-2:] == size else _Resize.apply(spectrum, size, half)
+
+
+class _Resize(Function):
+    @staticmethod
+    def forward(ctx: Any, spectrum: Tensor, size: Shape, half: bool) -> Tensor:
+        ctx.back = (tuple(spectrum.shape[-2:]), half)
+        return _resized(spectrum, size, half)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _resized(grad, *ctx.back), None, None
+
+
+def _resized(spectrum: Tensor, size: Shape, half: bool) -> Tensor:
+    rows, columns = min(size[0], spectrum.shape[-2]), min(size[1], spectrum.shape[-1])
+    make = spectrum.new_empty if (rows, columns) == size else spectrum.new_zeros
+    result = make(*spectrum.shape[:-2], *size)
+    for old, new in zip(*(_corners(x, rows, columns, half) for x in (spectrum, result)), strict=True):
+        new.copy_(old)
+    return result
+
+
+def _corners(spectrum: Tensor, rows: int, columns: int, half: bool) -> list[Tensor]:
+    """Views that hold the lowest modes of a spectrum: a single one if their numbers are even."""
+    sides = [spectrum[..., :columns]] if half else _ends(spectrum, spectrum.ndim - 1, columns)
+    return [corner for side in sides for corner in _ends(side, spectrum.ndim - 2, rows)]
+
+
+def _ends(x: Tensor, axis: int, count: int) -> list[Tensor]:
+    length, negative = x.shape[axis], count // 2
+    if count % 2:
+        return [x.narrow(axis, 0, negative + 1), x.narrow(axis, length - negative, negative)]
+    return [x.unfold(axis, negative, length - negative)]
+
+
+def box_of(x: Tensor, box: Shape) -> Tensor:
+    """A box of the modes of maps."""
+    height, width = x.shape[-2:]
+    if NARROW * box[1] > width:
+        return resize(to_modes(x), box)
+    return resize(fft(resize(fft(x), (height, box[1])), dim=-2), box) * (1 / (height * width))
+
+
+def maps_of(spectrum: Tensor, shape: Shape) -> Tensor:
+    """The maps of a box of modes."""
+    if NARROW * spectrum.shape[-1] > shape[1]:
+        return to_pixels(resize(spectrum, shape))
+    columns = ifft(resize(spectrum, (shape[0], spectrum.shape[-1])), dim=-2, norm="forward")
+    return ifft(resize(columns, shape), norm="forward")
+
+
+def multiplicity(width: int, like: Tensor) -> Tensor:
+    """How many modes of the full plane each column of a half plane stands for."""
+    column = torch.arange(width // 2 + 1, device=like.device)
+    return (1 + ((column > 0) & (2 * column < width))).to(like.dtype)
+
+
+def half_transform(x: Tensor, box: Shape | None = None) -> Tensor:
+    """`rfft2`, not normalised and cropped to a box of modes, with an adjoint that stays in the half plane."""
+    return _HalfSpectrum.apply(x, box or x.shape[-2:])
+
+
+class _HalfSpectrum(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, box: Shape) -> Tensor:
+        ctx.shape, ctx.box = x.shape[-2:], box
+        if box == ctx.shape:
+            return rfft2(x)
+        return resize(fft(rfft(x)[..., : box[1] // 2 + 1], dim=-2), box, half=True)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        height, width = ctx.shape
+        grad = grad * multiplicity(width, grad)[: grad.shape[-1]].reciprocal()
+        if ctx.box == ctx.shape:
+            return irfft2(grad, s=ctx.shape, norm="forward"), None
+        columns = ifft(resize(grad, (height, ctx.box[1]), half=True), dim=-2, norm="forward")
+        return irfft(columns, width, norm="forward"), None
+
+
+def unfolded(half: Tensor, box: Shape) -> Tensor:
+    """A box of the modes of real maps, from their half plane. A cropped box is wrong on its Nyquist row."""
+    half = resize(half, box, half=True)
+    negative = half[..., 1 : box[1] // 2 + 1].flip(-2, -1).roll(1, -2).conj_physical()
+    return torch.cat([half[..., : (box[1] + 1) // 2], negative], -1)
+
+
+class _Convolution(Function):
+    @staticmethod
+    def forward(ctx: Any, spectrum: Tensor, filters: Tensor) -> Tensor:
+        ctx.filters, ctx.shared = filters, spectrum.shape[-3] == 1
+        return ifft2(spectrum * filters, norm="forward")
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        grad = fft2(grad)
+        if not ctx.shared:
+            return grad.mul_(ctx.filters), None
+        total = grad[..., :1, :, :] * ctx.filters[0]
+        for index in range(1, len(ctx.filters)):
+            total.addcmul_(grad[..., index : index + 1, :, :], ctx.filters[index])
+        return total, None
+
+
+def convolve(spectrum: Tensor, filters: Tensor) -> Tensor:
+    """The maps (..., filter, y, x) of spectra (..., 1 or filter, y, x) under filters whose values are real."""
+    return _Convolution.apply(spectrum, filters)
