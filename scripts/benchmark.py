@@ -133,7 +133,9 @@ def coefficients(args):
             values = engine(x.clone().requires_grad_(gradient))
             return values.abs().square().sum().backward() if gradient else values
 
-        slow, fast = (typical(lambda e=e: work(e), repeats) for e, repeats in zip(engines, (3, 21), strict=True))
+        # The engines take turns, so that both meet the same load on the machine.
+        rounds = [[typical(lambda e=e: work(e), n) for e, n in zip(engines, (1, 9), strict=True)] for _ in range(5)]
+        slow, fast = np.median(rounds, 0)
         case = f"wph.coefficients of 256², {'with' if gradient else 'no'} gradient"
         report(case, f"{fast * 1e3:.0f} ms, {slow / fast:.0f} times PyWPH", "40 times" * (args.device == "cpu"))
 

@@ -23,19 +23,40 @@ class Weights(Protocol):
 
 
 class Field(NamedTuple):
-    """Harmonic p of the maps under the wavelets of octave j, or under its low-pass filter."""
+    """Harmonic p of the maps under the wavelets of octave j, with one row for each direction.
+
+    Fields that are used alike are stacked, to be handled at once. `low` has a row for each low-pass filter from
+    octave -1 to j, and `finer` has the rows of all the octaves before j.
+    """
 
     j: int
     p: int
     low: bool = False
+    finer: bool = False
     conjugate: bool = False
+
+    @property
+    def octaves(self) -> range:
+        """The octaves that are stacked."""
+        return range(-1, self.j + 1) if self.low else range(self.j) if self.finer else range(self.j, self.j + 1)
+
+    def row(self, j: int, direction: int, directions: int) -> int:
+        """Where an octave and a direction lie."""
+        return (j - self.octaves.start) * (1 if self.low else directions) + direction
+
+    def rows(self, directions: int) -> int:
+        """How many rows there are."""
+        return len(self.octaves) * (1 if self.low else directions)
 
 
 @lru_cache(maxsize=64)
 def _filters(
-    shape: Shape, box: Shape, j: int, low: bool, L: int, count: int, dtype: torch.dtype, device: torch.device
+    shape: Shape, box: Shape, field: Field, L: int, count: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    filters = low_pass(shape, j, device) if low else wavelets(*frequencies(shape, box, device), j, L, count)
+    if field.low:
+        filters = torch.cat([low_pass(shape, j, device) for j in field.octaves])
+    else:
+        filters = wavelets(*frequencies(shape, box, device), field.j, L, count)
     filters[:, 0, 0] = 0
     return filters.to(dtype)
 
@@ -63,7 +84,7 @@ class Fields:
         return max(1, *(f.j if f.p == 1 and not f.low and self.weights is None else 1 for f in fields))
 
     def spectrum(self, field: Field, level: int) -> Tensor:
-        """(batch, channel, direction, y, x) on the support of an octave; conjugates come with directions reversed."""
+        """(batch, channel, row, y, x) on the support of an octave; conjugates come with directions reversed."""
         if (field, level) not in self._spectra:
             self._spectra[field, level] = self._transform(field, level)
         return self._spectra[field, level]
@@ -71,7 +92,7 @@ class Fields:
     def pixels(self, field: Field) -> Tensor:
         """The maps that have that spectrum."""
         values = self._values(field)
-        weights = None if self.weights is None else self.weights(field.j, self.shape)
+        weights = None if self.weights is None else torch.cat([self.weights(j, self.shape) for j in field.octaves], 2)
         if field.p == 0 or weights is not None:
             if field not in self.centres:
                 self.centres[field] = (values if weights is None else values * weights).detach().mean((-2, -1), True)
@@ -79,13 +100,15 @@ class Fields:
         return values if weights is None else values * weights.sqrt()
 
     def spread(self, field: Field) -> Tensor:
-        """The standard deviation of a field, (batch, channel, direction)."""
+        """The standard deviation of a field, (batch, channel, row)."""
+        if field.finer:
+            return torch.cat([self.spread(Field(j, field.p)) for j in field.octaves], 2)
         return self.spectrum(field, self.level(field)).flatten(-2)[..., 1:].norm(dim=-1)
 
     def _transform(self, field: Field, level: int) -> Tensor:
         if field.conjugate:
             plain = self.spectrum(field._replace(conjugate=False), level)
-            return plain.flip(-2, -1).roll((self.L, 1, 1), (-3, -2, -1)).conj_physical()
+            return plain.flip(-2, -1).roll((0 if field.low else self.L, 1, 1), (-3, -2, -1)).conj_physical()
         if field.p == 1 and self.weights is None:
             return self._filtered(field, level)
         if level == HALF_PLANE:
@@ -95,13 +118,16 @@ class Fields:
             return box_of(self.pixels(field), box)
         if level > self.level(field._replace(p=1)):
             return resize(self.spectrum(field, level - 1), box)
+        if field.finer:
+            parts = [field._replace(j=field.j - 1)] * (field.j > 1) + [Field(field.j - 1, 0)]
+            return torch.cat([self.spectrum(part, level) for part in parts], 2)
         return unfolded(self.spectrum(field, HALF_PLANE), box) * (1 / math.prod(self.shape))
 
     def _filtered(self, field: Field, level: int) -> Tensor:
         while len(self._maps) < level:
             self._maps.append(resize(self._maps[-1], support(self.shape, len(self._maps) + 1)))
         maps, box = self._maps[level - 1], support(self.shape, level)
-        return maps * _filters(self.shape, box, field.j, field.low, self.L, self.directions, maps.dtype, maps.device)
+        return maps * _filters(self.shape, box, field, self.L, self.directions, maps.dtype, maps.device)
 
     def _values(self, field: Field) -> Tensor:
         linear = field._replace(p=1)

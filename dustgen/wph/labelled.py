@@ -90,4 +90,4 @@ def _as_weights(weights: ArrayLike | Tensor, maps: Tensor) -> Tensor:
     share = _as_maps(weights, "weights").to(maps.device, maps.real.dtype)
     if share.shape != maps.shape[-2:] or share.min() < 0 or share.max() == 0:
         raise DustgenError(f"weights must be one {tuple(maps.shape[-2:])} map, never negative and somewhere positive")
-    return share / share.mean()
+    return (share / share.mean())[None, None, None]

@@ -47,8 +47,8 @@ class Moments:
     ) -> None:
         self.labels = list_labels(J, L, dn, cross=pairs is not None, is_complex=is_complex, classes=classes)
         self.L, self.directions, self.channels, self.pairs = L, L * (1 + is_complex), channels, pairs
-        owners = _owners(self.labels, every_pair=pairs is not None and len(pairs) > channels)
-        self.blocks = sorted(dict.fromkeys(owners), key=lambda block: _source(block)[:3])
+        owners = _owners(self.labels, J, every_pair=pairs is not None and len(pairs) > channels)
+        self.blocks = sorted(dict.fromkeys(owners), key=_turn)
         starts, total = {}, 0
         for block in self.blocks:
             starts[block], total = total, total + math.prod(self._sizes(block))
@@ -66,7 +66,7 @@ class Moments:
             a, b = fields.spread(block.first), fields.spread(block.second)
             if block.reach is not None:
                 a, b = self._paired(a, b)
-                products.append((a * b)[..., None, None].expand(-1, *self._sizes(block)))
+                products.append((a * b).flatten(2)[..., None, None].expand(-1, *self._sizes(block)))
             else:
                 products.append(a.flatten(1)[:, :, None] * b.flatten(1)[:, None])
         return self._select(products)
@@ -89,32 +89,37 @@ class Moments:
         return sums.real if level == HALF_PLANE else sums
 
     def _paired(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        if self.pairs is None:
+        """Two fields (batch, channel, row, ...) with axes that broadcast, pair by pair and direction by direction."""
+        if self.pairs is not None:
+            first, second = zip(*self.pairs, strict=True)
+            a, b = a[:, list(first)], b[:, list(second)]
+        if a.shape == b.shape:
             return a, b
-        first, second = zip(*self.pairs, strict=True)
-        return a[:, list(first)], b[:, list(second)]
+        return a.unflatten(2, (-1, self.directions)), b.unflatten(2, (-1, self.directions))
 
     def _sizes(self, block: Block) -> tuple[int, ...]:
         """The axes of a block's result, after the batch."""
-        directions = 1 if block.first.low else self.directions
+        first, second = block.first.rows(self.directions), block.second.rows(self.directions)
         if block.reach is None:
-            return self.channels, directions, self.channels, directions
+            return self.channels, first, self.channels, second
         count = len(_offsets(self.L, block.reach))
-        return self.channels if self.pairs is None else len(self.pairs), directions, count, count
+        return self.channels if self.pairs is None else len(self.pairs), max(first, second), count, count
 
     def _place(self, label: Label, block: Block, start: int) -> list[int]:
         """Where a coefficient lies among the results of all blocks, for each channel or pair."""
         pairs = self.pairs or [(c, c) for c in range(self.channels)]
-        if block.reach is not None:
-            y, x = (_offsets(self.L, block.reach).index(d) for d in shift(label.t2, label.n, label.a, self.L))
-            places = [(pair, label.t1, y, x) for pair in range(len(pairs))]
+        first = block.first.row(label.j1, label.t1, self.directions)
+        second = block.second.row(label.j2, label.t1 if label.pseudo else label.t2, self.directions)
+        if block.reach is None:
+            places = [(a, first, b, second) for a, b in pairs]
         else:
-            places = [(first, label.t1, second, label.t1 if label.pseudo else label.t2) for first, second in pairs]
+            y, x = (_offsets(self.L, block.reach).index(d) for d in shift(label.t2, label.n, label.a, self.L))
+            places = [(pair, max(first, second), y, x) for pair in range(len(pairs))]
         _, n1, n2, n3 = self._sizes(block)
         return [start + ((i0 * n1 + i1) * n2 + i2) * n3 + i3 for i0, i1, i2, i3 in places]
 
 
-def _owners(labels: list[Label], *, every_pair: bool) -> list[Block]:
+def _owners(labels: list[Label], J: int, *, every_pair: bool) -> list[Block]:
     """The block of each label. Unshifted moments of many pairs of channels are cheapest as one Gram matrix."""
     reach: dict[tuple[object, ...], int] = defaultdict(int)
     for label in labels:
@@ -123,18 +128,23 @@ def _owners(labels: list[Label], *, every_pair: bool) -> list[Block]:
     for label in labels:
         n = reach[label[:7], label.pseudo]
         paired = n > 0 or (not every_pair and label.kind not in ("C01", "C10"))
-        owners.append(Block(*_fields(label), n if paired else None))
+        owners.append(Block(*_fields(label, J), n if paired else None))
     return owners
 
 
-def _source(block: Block) -> Field:
-    """The field of a block that has to be made from pixels, if there is one."""
-    return block.first if block.second.p == 1 else block.second
+def _turn(block: Block) -> tuple[bool, int, int]:
+    """Blocks are taken in the order of the field that has to be made from pixels, while that is in the cache."""
+    source = block.first if block.second.p == 1 else block.second
+    return source.low, source.j, source.p
 
 
-def _fields(label: Label) -> tuple[Field, Field]:
-    low = label.kind == "L"
-    return Field(label.j1, label.p1, low), Field(label.j2, label.p2, low, label.pseudo)
+def _fields(label: Label, J: int) -> tuple[Field, Field]:
+    if label.kind == "L":
+        return Field(J // 4, label.p1, low=True), Field(J // 4, label.p2, low=True, conjugate=label.pseudo)
+    if label.kind in ("C01", "C10"):
+        j = max(label.j1, label.j2)
+        return Field(j, label.p1, finer=label.p1 == 0), Field(j, label.p2, finer=label.p2 == 0)
+    return Field(label.j1, label.p1), Field(label.j2, label.p2, conjugate=label.pseudo)
 
 
 @lru_cache

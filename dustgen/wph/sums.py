@@ -10,32 +10,38 @@ from torch.autograd.function import once_differentiable
 CHUNK = 1024
 
 
+def _conjugate_product(a: Tensor, b: Tensor) -> Tensor:
+    """a b*, in one new tensor unless b is the smaller."""
+    return b.conj_physical().mul_(a) if b.numel() >= a.numel() else a * b.conj()
+
+
 class _Shifted(Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, waves: Tensor, pairing: Tensor, along_x: Tensor) -> Tensor:
-        ctx.same = a is b
+        product = _conjugate_product(a, b)
+        ctx.same, ctx.shape = a is b, product.shape
         ctx.save_for_backward(a, b, waves, pairing, along_x)
-        return pairing @ (_left_product(waves, b.conj_physical().mul_(a)) @ along_x)
+        rows = _left_product(waves, product.flatten(0, -3))
+        return _left_product(pairing, rows @ along_x).view(len(a), -1)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         a, b, waves, pairing, along_x = ctx.saved_tensors
-        rows = (pairing.mH @ grad) @ along_x.mH
+        rows = _left_product(pairing.mH, grad.reshape(-1, *pairing.shape)) @ along_x.mH
+        plane = _left_product(waves.T, rows + rows.conj() if ctx.same else rows).view(ctx.shape)
         if ctx.same:
-            return _left_product(waves.T, rows + rows.conj()).mul_(a), None, None, None, None
-        plane = _left_product(waves.T, rows)
+            return plane.mul_(a), None, None, None, None
         return plane * b, plane.conj_physical_().mul_(a), None, None, None
 
 
 def _left_product(matrix: Tensor, z: Tensor) -> Tensor:
-    """A real matrix times complex ones, at half the cost of a complex product."""
-    parts = z.view(matrix.dtype).flatten(0, -3)
-    return torch.bmm(matrix.expand(len(parts), -1, -1), parts).view(z.dtype).unflatten(0, z.shape[:-2])
+    """A matrix times each of some complex ones. A real matrix takes half the work."""
+    return torch.bmm(matrix.expand(z.shape[0], -1, -1), z.view(matrix.dtype)).view(z.dtype)
 
 
 def shifted_sums(a: Tensor, b: Tensor, waves: Tensor, pairing: Tensor, along_x: Tensor) -> Tensor:
-    """Σ a b* e^(ikτ) over the modes, (..., offset, offset).
+    """Σ a b* e^(ikτ) over the modes, as (batch, ..., offset, offset) with all axes but the first joined.
 
     e^(ikτ) is `along_x`, (mode, offset), along x. Along y it is `pairing @ waves`, of real cosines and sines.
     """
@@ -46,7 +52,7 @@ class _Dot(Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.save_for_backward(a, b)
-        return b.conj_physical().mul_(a).sum((-2, -1))
+        return _conjugate_product(a, b).sum((-2, -1))
 
     @staticmethod
     @once_differentiable

@@ -4,6 +4,7 @@ The definitions are those of Mallat, Zhang & Rochette (2020), with the constants
 """
 
 import math
+from functools import lru_cache
 from itertools import product
 
 import torch
@@ -40,6 +41,7 @@ def fast_side(least: int) -> int:
     return 2 * next_fast_len(math.ceil(least / 2), real=True)
 
 
+@lru_cache
 def support(shape: Shape, j: int) -> Shape:
     """A box of Fourier modes that holds octave j: the map's own for j < 2, then halving."""
     y, x = (min(side, fast_side(max(8, math.ceil(side / 2 ** (j - 1))))) for side in shape)
