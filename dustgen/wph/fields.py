@@ -1,6 +1,5 @@
 """The filtered fields of a batch of maps and their phase harmonics, each transformed once."""
 
-import math
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -112,7 +111,7 @@ class Fields:
         if field.p == 1 and self.weights is None:
             return self._filtered(field, level)
         if level == HALF_PLANE:
-            return half_transform(self.pixels(field))
+            return self._half_plane(field)
         box = support(self.shape, level)
         if field.p > 0:
             return box_of(self.pixels(field), box)
@@ -121,7 +120,16 @@ class Fields:
         if field.finer:
             parts = [field._replace(j=field.j - 1)] * (field.j > 1) + [Field(field.j - 1, 0)]
             return torch.cat([self.spectrum(part, level) for part in parts], 2)
-        return unfolded(self.spectrum(field, HALF_PLANE), box) * (1 / math.prod(self.shape))
+        return unfolded(self.spectrum(field, HALF_PLANE), self.shape, box)
+
+    def _half_plane(self, field: Field) -> Tensor:
+        """Without weights, only the first mode needs centring."""
+        if self.weights is not None:
+            return half_transform(self.pixels(field))
+        half, pixels = half_transform(self._values(field)), self.shape[0] * self.shape[1]
+        total = half.detach()[..., :1, :1]
+        total.sub_(self.centres.setdefault(field, total.real / pixels), alpha=pixels)
+        return half
 
     def _filtered(self, field: Field, level: int) -> Tensor:
         while len(self._maps) < level:
@@ -141,5 +149,6 @@ class Fields:
         elif field not in self._pixels:
             level = self.level(field)
             spectrum = self.spectrum(field, level) if self.weights is None else self._filtered(field, level)
-            self._pixels[field] = maps_of(spectrum, self.shape)
+            values = maps_of(spectrum, self.shape)
+            self._pixels[field] = values.real.contiguous() if field.low and self.directions == self.L else values
         return self._pixels[field]

@@ -37,7 +37,7 @@ class _Modulus(Function):
 
 def modulus(z: Tensor) -> Tensor:
     """|z|, with a gradient of zero where z is."""
-    return _Modulus.apply(z)
+    return _Modulus.apply(z) if z.is_complex() else z.abs()
 
 
 class _SquaredModulus(Function):

@@ -3,6 +3,7 @@
 Spectra are in FFT order and normalised "forward", so that a sum over modes is a mean over pixels on any grid.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -104,11 +105,20 @@ class _HalfSpectrum(Function):
         return irfft(columns, width, norm="forward"), None
 
 
-def unfolded(half: Tensor, box: Shape) -> Tensor:
-    """A box of the modes of real maps, from their half plane. A cropped box is wrong on its Nyquist row."""
-    half = resize(half, box, half=True)
-    negative = half[..., 1 : box[1] // 2 + 1].flip(-2, -1).roll(1, -2).conj_physical()
-    return torch.cat([half[..., : (box[1] + 1) // 2], negative], -1)
+def unfolded(half: Tensor, shape: Shape, box: Shape) -> Tensor:
+    """A box of the modes of real maps of some shape, from their `half_transform`."""
+    index, factors = _mirror(shape, box, half.dtype.to_real(), half.device)
+    modes = half.flatten(-2).gather(-1, index.expand(*half.shape[:-2], -1))
+    return torch.view_as_complex(torch.view_as_real(modes) * factors).unflatten(-1, box)
+
+
+@lru_cache(maxsize=32)
+def _mirror(shape: Shape, box: Shape, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where each mode, or its conjugate, lies in the half plane, and the factors of its real and imaginary parts."""
+    y, x = ((torch.arange(n, device=device) + n // 2) % n - n // 2 for n in box)
+    sign = torch.where(x < 0, -1, 1).expand(box)
+    index = sign * y[:, None] % shape[0] * (shape[1] // 2 + 1) + x.abs()
+    return index.flatten(), torch.stack([sign.abs(), sign], -1).flatten(0, 1).to(dtype) / (shape[0] * shape[1])
 
 
 class _Convolution(Function):
