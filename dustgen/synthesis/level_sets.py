@@ -23,6 +23,12 @@ def bin_values(device: torch.device) -> Tensor:
     return KNEE * warped / (1 - warped.abs())
 
 
+def _bins(x: Tensor) -> Tensor:
+    """The bin of each pixel, (n, map, pixel)."""
+    warped = torch.addcdiv(x.new_ones(()), x, x.abs().add_(KNEE)).mul_(BINS / 2)
+    return warped.nan_to_num_().clamp_(0, BINS - 1).long().flatten(2)
+
+
 def tally(x: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The mean over pixels of some weights (n, map, kind, y, x) within each bin of x (n, map, y, x).
 
@@ -35,8 +41,7 @@ def tally(x: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
 class _Tally(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-        warped = torch.addcdiv(x.new_ones(()), x, x.abs().add_(KNEE)).mul_(BINS / 2)
-        index = warped.nan_to_num_().clamp_(0, BINS - 1).long().flatten(2)[:, :, None]
+        index = _bins(x)[:, :, None]
         ctx.weighted, ctx.shape = weights is not None, x.shape
         shares = x.new_ones(()).expand(index.shape) if weights is None else weights.flatten(3)
         index, shares = torch.broadcast_tensors(index, shares)
@@ -85,13 +90,23 @@ def quantiles(counts: Tensor, levels: Tensor, values: Tensor) -> Tensor:
     return values[index] + part * width[index]
 
 
+def transport(x: Tensor, target: Tensor, values: Tensor) -> Tensor:
+    """How far each pixel of maps (n, map, y, x) has to move, keeping its rank, to give histograms (n, map, bin)."""
+    return -_gaps(tally(x)[0][:, :, 0], target, values).gather(2, _bins(x)).view(x.shape)
+
+
 def transport_cost(counts: Tensor, moves: Tensor, target: Tensor, values: Tensor) -> Tensor:
     """The squared Wasserstein distance between histograms (..., bin)."""
     counts = counts.detach()
+    gap = _gaps(counts, target, values)
+    return (gap * (counts * gap + 2 * moves)).sum(-1)
+
+
+def _gaps(counts: Tensor, target: Tensor, values: Tensor) -> Tensor:
+    """How far each bin lies above the target's value of the same rank."""
     total = counts.cumsum(-1)
     middle = ((total - counts / 2) / total[..., -1:]).clamp(1e-7, 1 - 3e-7)
-    gap = values - quantiles(target, middle, values)
-    return (gap * (counts * gap + 2 * moves)).sum(-1)
+    return values - quantiles(target, middle, values)
 
 
 class Thresholds:

@@ -181,12 +181,12 @@ class Model:
 
     def _draw(self, seed: int, numbers: range, progress: Progress | None) -> tuple[Tensor, Tensor]:
         """Maps in the channels' units, and their losses."""
-        objective = self.objective
-        noise = [torch.randn(objective.count, *self._grid, generator=generator(seed, i, START)) for i in numbers]
-        target = self._targets(seed, numbers)
-        origin = objective.start(torch.stack([values.to(self.device) for values in noise]), target)
+        objective, target = self.objective, self._targets(seed, numbers)
+        streams = [generator(seed, i, START) for i in numbers]
         if self._hold:
-            return solve(objective, self._hold.problem(origin, target), self.settings["iterations"], progress=progress)
+            problem = self._hold.problem(self._hold.objective.gaussian(streams, target), target)
+            return solve(objective, problem, self.settings["iterations"], progress=progress)
+        origin = objective.start(streams, target)
         problem = Problem(
             lambda u: objective.measure(origin + objective.step(u)),
             target,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 from torch.fft import irfft2, rfft2
 
 from dustgen.maps.domain import Domain
@@ -13,6 +13,7 @@ from dustgen.stats.weighted import weighted_field
 from dustgen.synthesis.channels import Channels
 from dustgen.synthesis.sampling import Sampling
 from dustgen.synthesis.spectrum import Colour
+from dustgen.synthesis.start import white_noise
 from dustgen.wph.fields import Fields
 from dustgen.wph.moments import Moments
 from dustgen.wph.wavelets import PEAK, Shape
@@ -46,8 +47,9 @@ class PaperObjective:
         self.target, self.centres = self._measure(fields), fields.centres
         self.weight = torch.cat([_weights(moments, fields, scales).flatten() for moments in self.sets])
 
-    def start(self, noise: Tensor, target: Tensor) -> Tensor:
+    def start(self, streams: Sequence[Generator], target: Tensor) -> Tensor:
         """Independent Gaussian channels, each with the example's periodogram."""
+        noise = white_noise(streams, self.count, self.shape, self.amplitude.device)
         return irfft2(rfft2(noise) * self.amplitude, s=self.shape)
 
     def step(self, u: Tensor) -> Tensor:
