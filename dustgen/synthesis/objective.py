@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Generator, Tensor
-from torch.fft import fft2, irfft2, rfft2
+from torch.fft import irfft2, rfft2
 
 from dustgen.maps.domain import Domain
 from dustgen.maps.fourier import wavenumbers
@@ -188,21 +188,18 @@ class ScatteringObjective:
     def _grid(self, shape: Shape, L: int) -> _Grid:
         amplitude, window, pixels = self.colour.amplitude(shape), self.colour.window(shape), math.prod(shape)
         window[0, 0] = 0
-        half = window / amplitude[: self.count] ** WHITENING / pixels
-        full = torch.cat([half, half[..., 1 : (shape[1] + 1) // 2].flip(-1)], -1).to(torch.complex64)
+        whitening = (window / amplitude[: self.count] ** WHITENING).to(torch.complex64)
         side = min(*self.shape, *self.domain.extent)
         rings = Rings(shape, ring_edges(side, self.rings_per_octave), self.device)
         sectors = Rings(shape, ring_edges(side, 1), self.device, SECTORS)
         scattering = Scattering(shape, self.octaves, L, _group_sizes(self.count), self.device)
-        return _Grid(shape, full, (window / amplitude).square() / pixels, (rings, sectors), scattering)
+        return _Grid(shape, whitening, (window / amplitude).square() / pixels, (rings, sectors), scattering)
 
-    def _spectra(self, maps: Tensor, grid: _Grid, sampling: Sampling | None) -> Tensor:
+    def _spectra(self, spectrum: Tensor, grid: _Grid, sampling: Sampling | None) -> Tensor:
         """Whitened power in rings and sectors.
 
         Smooth weights would leak power between rings, so they are applied to maps whose rings all have unit power.
         """
-        maps = maps if sampling is None else weighted_field(maps, sampling.domain)
-        spectrum = half_transform(maps)
         power = squared_modulus(spectrum) * grid.flattening
         if sampling is not None and (draws := sampling.draws) is not None:
             level = grid.cells[0].spread(grid.cells[0].mean(power))
@@ -223,8 +220,12 @@ class ScatteringObjective:
     def _parts(self, x: Tensor, sampling: Sampling | None) -> tuple[Tensor, Tensor, list[Octave], Tensor, Tensor]:
         grid, maps = self.grids[x.shape[-2], x.shape[-1]], self.views(x)
         shapes = self.thresholds(*tally(x, shape_weights(x, sampling.at(2)[:, 0] if sampling else None)))
-        octaves = grid.scattering(fft2(x) * grid.whitening, sampling)
-        return self._spectra(maps, grid, sampling), shapes, octaves, *tally(maps, sampling.at(0) if sampling else None)
+        spectrum = half_transform(maps)
+        octaves = grid.scattering(spectrum[:, : self.count] * grid.whitening, sampling)
+        if sampling and not sampling.domain.whole:
+            spectrum = half_transform(weighted_field(maps, sampling.domain))
+        histograms = tally(maps, sampling.at(0) if sampling else None)
+        return self._spectra(spectrum, grid, sampling), shapes, octaves, *histograms
 
     def _map_weights(self) -> Tensor:
         weights = torch.full((len(self.colour.levels),), self.emphasis.views / self.count, device=self.device)

@@ -15,6 +15,11 @@ def _power(z: Tensor) -> Tensor:
     return torch.add(*torch.view_as_real(z).square().unbind(-1))
 
 
+def _size(z: Tensor) -> Tensor:
+    """torch's complex abs is one fused pass on a GPU, but is not vectorised on a CPU."""
+    return (z.abs() if z.is_cuda else _power(z).sqrt_()).clamp_min_(TINY)
+
+
 def _scaled(z: Tensor, factor: Tensor) -> Tensor:
     """z times a real factor of its shape. A CPU would make the complex copy of the factor anyway."""
     return z * factor if z.is_cuda else factor.to(z.dtype).mul_(z)
@@ -23,9 +28,8 @@ def _scaled(z: Tensor, factor: Tensor) -> Tensor:
 class _Modulus(Function):
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
-        # torch's complex abs is one fused pass on a GPU, but is not vectorised on a CPU.
-        size = z.abs() if z.is_cuda else _power(z).sqrt_()
-        ctx.save_for_backward(z, size.clamp_min_(TINY))
+        size = _size(z)
+        ctx.save_for_backward(z, size)
         return size
 
     @staticmethod
@@ -88,23 +92,27 @@ def harmonics(z: Tensor, size: Tensor, count: int) -> tuple[Tensor, ...]:
     return _Harmonics.apply(z, size.detach(), count)
 
 
-class _PowerMeans(Function):
+class _ModulusNorms(Function):
     @staticmethod
-    def forward(ctx: Any, m: Tensor) -> Tensor:
-        ctx.save_for_backward(m)
-        square = m * m
-        return torch.stack([m.mean((-2, -1)), square.mean((-2, -1)), square.mul_(square).mean((-2, -1))], -1)
+    def forward(ctx: Any, z: Tensor) -> tuple[Tensor, Tensor]:
+        size = _size(z)
+        ctx.save_for_backward(z, size)
+        square = size * size
+        means = size.mean((-2, -1)), square.mean((-2, -1)), square.mul_(square).mean((-2, -1))
+        return size, torch.stack(means, -1)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (m,) = ctx.saved_tensors
-        first, second, fourth = (grad / m.shape[-2:].numel())[..., None, None].unbind(-3)
-        return (m * m).mul_(4 * fourth).add_(2 * second).mul_(m).add_(first)
+    def backward(ctx: Any, grad: Tensor, grad_means: Tensor) -> Tensor:
+        z, size = ctx.saved_tensors
+        first, second, fourth = (grad_means / size.shape[-2:].numel())[..., None, None].unbind(-3)
+        factor = (size * size).mul_(4 * fourth).add_(2 * second)
+        return _scaled(z, factor.addcdiv_(grad + first, size))
 
 
-def power_means(m: Tensor, weights: Tensor | None = None) -> Tensor:
-    """The means of m, m² and m⁴ over the pixels, on a new last axis."""
+def modulus_norms(z: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """|z|, and the means of |z|, |z|² and |z|⁴ over the pixels, on a new last axis."""
     if weights is None:
-        return _PowerMeans.apply(m)
-    return torch.stack([(weights * m**p).mean((-2, -1)) for p in (1, 2, 4)], -1)
+        return _ModulusNorms.apply(z)
+    size = modulus(z)
+    return size, torch.stack([(weights * size**p).mean((-2, -1)) for p in (1, 2, 4)], -1)

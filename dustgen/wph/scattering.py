@@ -10,14 +10,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fft import irfft2
+from torch.fft import irfft2, rfft2
 
+from dustgen.wph.bands import DiscTransform, Modes, band_rows, laid_out, nested_discs, pick
 from dustgen.wph.fields import Weights
-from dustgen.wph.harmonics import modulus, power_means
-from dustgen.wph.sums import as_rows, gram
-from dustgen.wph.transforms import convolve, half_transform, multiplicity, resize
+from dustgen.wph.harmonics import modulus_norms
+from dustgen.wph.sums import gram
+from dustgen.wph.transforms import convolve, multiplicity, resize, unfolded
 from dustgen.wph.wavelets import PEAK, Shape, bump, cosines, fast_side, frequencies, support, wavelets
 
+CACHE_VALUES = 2**20
+"""A CPU filters only as many channels at once as give this many values, so that they stay in its cache."""
 SECTORS = 8
 """The spectra of the moduli are taken in this many directions: their elongation measures the length of filaments."""
 
@@ -44,15 +47,23 @@ class Octave(NamedTuple):
     bridge: Tensor | None
 
 
-class _Filters(NamedTuple):
+class _Wavelets(NamedTuple):
+    """An octave's filters on its grid, and the transform of their moduli for the next octave, if there is one."""
+
     grid: Shape
-    box: Shape
     centres: list[Shape]
-    wavelets: Tensor
+    filters: Tensor
+    transform: DiscTransform | None
+
+
+class _Band(NamedTuple):
+    """An octave's filters as vectors over its disc, and the modes of the box that holds that."""
+
+    box: Shape
+    modes: Modes
     directions: Tensor
-    band: Tensor
+    radial: Tensor
     sectors: Tensor
-    share: Tensor
 
 
 class Scattering:
@@ -60,83 +71,110 @@ class Scattering:
 
     def __init__(self, shape: Shape, octaves: range, L: int, groups: Sequence[int], device: torch.device) -> None:
         self.shape, self.octaves, self.groups = shape, octaves, list(groups)
-        self._filters = [_make_filters(shape, octaves[0], j, L, device) for j in octaves]
+        discs = nested_discs(shape, octaves, device)
+        self._places = discs[0].places(shape)
+        self._bands = [_make_band(shape, octaves[0], j, L, disc) for j, disc in zip(octaves, discs, strict=True)]
+        self._wavelets = [
+            _make_wavelets(shape, j, L, coarser, device) for j, coarser in zip(octaves, [*discs[1:], None], strict=True)
+        ]
 
-    def __call__(self, spectrum: Tensor, weights: Weights | None = None) -> list[Octave]:
-        """Measure real maps from their full spectra (batch, channel, y, x), which should be roughly white."""
+    def __call__(self, half: Tensor, weights: Weights | None = None) -> list[Octave]:
+        """Measure real maps, which should be roughly white, from their `rfft2` (batch, channel, y, x)."""
+        spectrum, linear = unfolded(half, self.shape, self.shape), pick(half, self._places)[:, :, None]
         results, moduli = [], None
-        for j, filters in zip(self.octaves, self._filters, strict=True):
-            spectrum = spectrum if j == 0 else resize(spectrum, filters.grid)
-            covariances = self._covariances(
-                spectrum, moduli, filters, None if weights is None else weights(j, filters.box)
-            )
-            m = modulus(convolve(_centred(spectrum, filters), filters.wavelets))
-            share = None if weights is None else weights(j, filters.grid)
-            results.append(Octave(power_means(m, share), *covariances))
-            if j + 1 in self.octaves:
-                if share is not None:
-                    m = (m - (m * share).mean((-2, -1), keepdim=True)) * share.sqrt()
-                box = self._filters[len(results)].box
-                finer = half_transform(m, box)[:, :, None]
-                moduli = finer if moduli is None else torch.cat([resize(moduli, box, half=True), finer], 2)
+        for j, band, psi in zip(self.octaves, self._bands, self._wavelets, strict=True):
+            linear = linear[..., : band.directions.shape[-1]]
+            covariances = self._covariances(linear, moduli, band, None if weights is None else weights(j, band.box))
+            spectrum = spectrum if j == 0 else resize(spectrum, psi.grid)
+            norms, finer = _moduli(spectrum, psi, None if weights is None else weights(j, psi.grid))
+            results.append(Octave(norms, *covariances))
+            if finer is not None:
+                moduli = finer if moduli is None else torch.cat([moduli[..., : finer.shape[-1]], finer], 2)
         return results
 
     def _covariances(
-        self, spectrum: Tensor, moduli: Tensor | None, filters: _Filters, share: Tensor | None
+        self, linear: Tensor, moduli: Tensor | None, band: _Band, share: Tensor | None
     ) -> tuple[Tensor | None, list[Tensor], Tensor | None]:
-        half = spectrum[:, :, None, :, : filters.box[1] // 2 + 1]
-        rows = as_rows(half) * filters.directions
-        if share is not None:
-            planes = torch.view_as_complex((rows / filters.share).unflatten(-1, (*half.shape[-2:], 2)))
-            rows = as_rows(half_transform(irfft2(planes, s=filters.box) * share.sqrt())) * filters.share
-        rows, sectors = rows[:, :, None], None
-        if moduli is not None:
-            banded = as_rows(moduli) * filters.band
-            sectors = banded.square() @ filters.sectors
-            rows = torch.cat([rows, banded], 2)
+        linear, directions = (linear, band.directions) if share is None else _weighted(linear, band, share)
+        if moduli is None:
+            rows, sectors = (linear * directions)[:, :, None], None
+        else:
+            rows, sectors = band_rows(linear, directions, moduli, band.radial, band.sectors)
         if len(self.groups) == 1:
             return sectors, [gram(rows.flatten(1, 3))], None
         grams = [gram(group.flatten(1, 3)) for group in rows.split(self.groups, 1)]
         return sectors, grams, gram(rows.sum(3).flatten(1, 2))
 
 
-def _centred(spectrum: Tensor, filters: _Filters) -> Tensor:
+def _moduli(spectrum: Tensor, psi: _Wavelets, share: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The norms of an octave's moduli, and their vectors (batch, channel, 1, direction, place) for the next."""
+    fitting = max(1, CACHE_VALUES // (len(spectrum) * psi.filters.numel()))
+    if spectrum.is_cpu and spectrum.shape[1] > fitting:
+        norms, vectors = zip(*(_moduli(part, psi, share) for part in spectrum.split(fitting, 1)), strict=True)
+        return torch.cat(norms, 1), None if psi.transform is None else torch.cat(vectors, 1)
+    m, means = modulus_norms(convolve(_centred(spectrum, psi), psi.filters), share)
+    if share is not None:
+        m = (m - means[..., :1, None]) * share.sqrt()
+    return means, None if psi.transform is None else psi.transform(m)[:, :, None]
+
+
+def _weighted(linear: Tensor, band: _Band, share: Tensor) -> tuple[Tensor, Tensor]:
+    """The vectors of band-passed maps under pixel weights, which spread them from the disc over the whole box.
+
+    The second result is the factor for each place that makes dot products into means over pixels.
+    """
+    plane, inside = (band.box[0], band.box[1] // 2 + 1), band.modes.places(band.box)
+    outside = torch.ones(math.prod(plane), dtype=torch.bool, device=inside.device).index_fill_(0, inside, False)
+    places = torch.cat([inside, outside.nonzero()[:, 0]])
+    factors = multiplicity(band.box[1], linear).sqrt()[places % plane[1]].repeat_interleave(2)
+    planes = laid_out(linear * (band.directions / factors[: linear.shape[-1]]), inside, plane)
+    return pick(rfft2(irfft2(planes, s=band.box) * share.sqrt()), places), factors
+
+
+def _centred(spectrum: Tensor, psi: _Wavelets) -> Tensor:
     """The spectrum on the octave's grid, for each direction.
 
     The finest wavelets wrap around the Nyquist lines. To pad them to a quick size without a tear, each is first moved
     to the origin, which leaves its modulus as it is.
     """
-    if not filters.centres:
+    if not psi.centres:
         return spectrum[:, :, None]
-    return torch.stack([resize(spectrum.roll(centre, (-2, -1)), filters.grid) for centre in filters.centres], 2)
+    return torch.stack([resize(spectrum.roll(centre, (-2, -1)), psi.grid) for centre in psi.centres], 2)
 
 
-def _make_filters(shape: Shape, first: int, j: int, L: int, device: torch.device) -> _Filters:
-    quick = (fast_side(shape[0]), fast_side(shape[1]))
-    grid = support(quick, j)
-    box = shape if j == 0 else grid
-    ky, kx = frequencies(shape, box, device)
-    psi, centres = wavelets(ky, kx, j, L, L), []
+def _grid(shape: Shape, j: int) -> Shape:
+    return support((fast_side(shape[0]), fast_side(shape[1])), j)
+
+
+def _box(shape: Shape, j: int) -> Shape:
+    return shape if j == 0 else _grid(shape, j)
+
+
+def _make_wavelets(shape: Shape, j: int, L: int, coarser: Modes | None, device: torch.device) -> _Wavelets:
+    grid, box = _grid(shape, j), _box(shape, j)
+    psi, centres = wavelets(*frequencies(shape, box, device), j, L, L), []
     if box != grid:
         turns = [(math.sin(t * math.pi / L), math.cos(t * math.pi / L)) for t in range(L)]
         cycles = 0.8 * PEAK / (2 * math.pi)
         centres = [(-round(cycles * shape[0] * y), -round(cycles * shape[1] * x)) for y, x in turns]
         psi = torch.stack([resize(f.roll(c, (0, 1)), grid) for f, c in zip(psi, centres, strict=True)])
+    transform = None if coarser is None else DiscTransform(coarser, grid)
+    return _Wavelets(grid, centres, _flushed(psi).to(torch.complex64), transform)
 
-    kx = kx[:, : box[1] // 2 + 1]
-    radial = bump(torch.hypot(ky, kx), j)
-    share = multiplicity(box[1], ky).sqrt().expand_as(radial)
-    fan = cosines(ky, kx, SECTORS, SECTORS) ** (4 * SECTORS)
 
-    def paired(planes: Tensor) -> Tensor:
-        return planes.float().flatten(-2).repeat_interleave(2, -1)
+def _make_band(shape: Shape, first: int, j: int, L: int, modes: Modes) -> _Band:
+    """The filters undo the size of the grid that each transform had, and count each mode for its mirror image too."""
+    box = _box(shape, j)
+    ky, kx = (cycles.double()[None] * (2 * math.pi / side) for cycles, side in zip(modes, shape, strict=True))
+    radial = bump(torch.hypot(ky, kx), j) * multiplicity(box[1], ky).sqrt()[modes.x]
 
-    directions = paired(radial * share * cosines(ky, kx, L, L) ** (2 * L - 2))
-    pixels = radial.new_tensor([math.prod(support(quick, finer)) for finer in range(first, j)])
-    band, sectors = paired(_flushed(radial * share) / pixels[:, None, None, None]), paired(_flushed(fan)).T.contiguous()
-    return _Filters(
-        grid, box, centres, _flushed(psi).to(torch.complex64), _flushed(directions), band, sectors, paired(share)
-    )
+    def paired(values: Tensor) -> Tensor:
+        return _flushed(values).float().flatten(-2).repeat_interleave(2, -1)
+
+    directions = paired(radial * cosines(ky, kx, L, L) ** (2 * L - 2)) / math.prod(shape)
+    pixels = directions.new_tensor([math.prod(_grid(shape, finer)) for finer in range(first, j)])
+    sectors = paired(cosines(ky, kx, SECTORS, SECTORS) ** (4 * SECTORS)).T.contiguous() if j > first else pixels
+    return _Band(box, modes, directions, paired(radial) / pixels[:, None, None], sectors)
 
 
 def _flushed(values: Tensor) -> Tensor:

@@ -118,8 +118,3 @@ class _Gram(Function):
 def gram(rows: Tensor) -> Tensor:
     """rows @ rowsᵀ, for real rows."""
     return _Gram.apply(rows)
-
-
-def as_rows(spectra: Tensor) -> Tensor:
-    """Complex planes (..., y, x) as real vectors, whose dot products are the real parts of Σ a b*."""
-    return torch.view_as_real(spectra).flatten(-3)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
-from torch.fft import fft, fft2, ifft, ifft2, irfft, irfft2, rfft, rfft2
+from torch.fft import fft, fft2, ifft, ifft2, irfft2, rfft2
 
 from dustgen.maps.fourier import to_modes, to_pixels
 from dustgen.wph.wavelets import Shape
@@ -81,28 +81,21 @@ def multiplicity(width: int, like: Tensor) -> Tensor:
     return (1 + ((column > 0) & (2 * column < width))).to(like.dtype)
 
 
-def half_transform(x: Tensor, box: Shape | None = None) -> Tensor:
-    """`rfft2`, not normalised and cropped to a box of modes, with an adjoint that stays in the half plane."""
-    return _HalfSpectrum.apply(x, box or x.shape[-2:])
+def half_transform(x: Tensor) -> Tensor:
+    """`rfft2`, not normalised, with an adjoint that stays in the half plane."""
+    return _HalfSpectrum.apply(x)
 
 
 class _HalfSpectrum(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, box: Shape) -> Tensor:
-        ctx.shape, ctx.box = x.shape[-2:], box
-        if box == ctx.shape:
-            return rfft2(x)
-        return resize(fft(rfft(x)[..., : box[1] // 2 + 1], dim=-2), box, half=True)
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.shape = x.shape[-2:]
+        return rfft2(x)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        height, width = ctx.shape
-        grad = grad * multiplicity(width, grad)[: grad.shape[-1]].reciprocal()
-        if ctx.box == ctx.shape:
-            return irfft2(grad, s=ctx.shape, norm="forward"), None
-        columns = ifft(resize(grad, (height, ctx.box[1]), half=True), dim=-2, norm="forward")
-        return irfft(columns, width, norm="forward"), None
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return irfft2(grad * multiplicity(ctx.shape[1], grad).reciprocal(), s=ctx.shape, norm="forward")
 
 
 def unfolded(half: Tensor, shape: Shape, box: Shape) -> Tensor:

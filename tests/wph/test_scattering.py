@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.fft import fft2, ifft2
+from torch.fft import fft2, ifft2, rfft2
 
 from dustgen.wph.scattering import Scattering
 from dustgen.wph.wavelets import frequencies, wavelets
@@ -21,14 +21,14 @@ def flat(octaves):
 @pytest.mark.parametrize("shape", [(64, 64), (61, 74)])
 def test_norms_equal_those_on_the_full_grid(shape):
     x = noise(1, 2, *shape).log()
-    for j, octave in enumerate(Scattering(shape, range(4), 4, [2], CPU)(fft2(x, norm="forward"))):
+    for j, octave in enumerate(Scattering(shape, range(4), 4, [2], CPU)(rfft2(x))):
         m = ifft2(fft2(x)[:, :, None] * wavelets(*frequencies(shape, shape, CPU), j, 4, 4)).abs()
         expected = torch.stack([(m**p).mean((-2, -1)) for p in (1, 2, 4)], -1).float()
         assert torch.allclose(octave.norms, expected, rtol=0.04)
 
 
 def test_even_weights_change_nothing():
-    scattering, spectrum = Scattering((32, 45), range(3), 4, [2, 1], CPU), fft2(noise(2, 3, 32, 45), norm="forward")
+    scattering, spectrum = Scattering((32, 45), range(3), 4, [2, 1], CPU), rfft2(noise(2, 3, 32, 45))
     plain, weighted = flat(scattering(spectrum)), flat(scattering(spectrum, lambda j, grid: torch.ones(1, 1, 1, *grid)))
     assert (plain - weighted).abs().max() < 1e-4 * plain.abs().max()
 
@@ -36,10 +36,10 @@ def test_even_weights_change_nothing():
 @pytest.mark.parametrize("shape", [(16, 16), (17, 22)])
 def test_gradient_equals_finite_differences(shape):
     scattering, x = Scattering(shape, range(3), 4, [2, 1], CPU), noise(1, 3, *shape).requires_grad_()
-    base = flat(scattering(fft2(x.detach(), norm="forward")))
+    base = flat(scattering(rfft2(x.detach())))
 
     def total(x):
-        return (flat(scattering(fft2(x, norm="forward"))) / base.abs().clamp_min(base.abs().median())).double().sum()
+        return (flat(scattering(rfft2(x))) / base.abs().clamp_min(base.abs().median())).double().sum()
 
     gradient = torch.autograd.grad(total(x), x)[0]
     push = 0.01 * gradient / gradient.std()

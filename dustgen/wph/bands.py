@@ -1,0 +1,112 @@
+"""Band-passed spectra as vectors that hold only the modes within reach of their octave.
+
+Those modes fill a half disc. They are listed so that each octave's disc begins with the next one's, and a spectrum is
+cropped by taking the head of its vector. Each mode takes two places, for its real and imaginary part.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+from torch.fft import ifft, irfft, rfft2
+
+from dustgen.wph.transforms import multiplicity
+from dustgen.wph.wavelets import PEAK, Shape, frequencies
+
+REACH = 1.96 * PEAK
+"""Beyond REACH / 2**j radians per pixel, the wavelets of octave j are under 10⁻⁵ of their peak."""
+
+
+class Modes(NamedTuple):
+    """Modes of the half plane, in whole cycles along each side of a map."""
+
+    y: Tensor
+    x: Tensor
+
+    def places(self, grid: Shape) -> Tensor:
+        """Where they lie in the flattened half plane of a grid."""
+        return self.y % grid[0] * (grid[1] // 2 + 1) + self.x
+
+
+def nested_discs(shape: Shape, octaves: range, device: torch.device) -> list[Modes]:
+    """The modes within reach of each octave."""
+    ky, kx = frequencies(shape, shape, device)
+    k = torch.hypot(ky, kx[:, : shape[1] // 2 + 1]).flatten()
+    inside = [k < REACH / 2**j for j in octaves]
+    order = torch.stack(inside).sum(0).argsort(descending=True, stable=True)
+    y, x = order // (shape[1] // 2 + 1), order % (shape[1] // 2 + 1)
+    y = (y + shape[0] // 2) % shape[0] - shape[0] // 2
+    return [Modes(y[:count], x[:count]) for count in (int(mask.sum()) for mask in inside)]
+
+
+def pick(half: Tensor, places: Tensor) -> Tensor:
+    """The vectors of some places in half planes (..., y, x)."""
+    return torch.view_as_real(half.flatten(-2).gather(-1, places.expand(*half.shape[:-2], -1))).flatten(-2)
+
+
+def laid_out(vectors: Tensor, places: Tensor, plane: Shape) -> Tensor:
+    """The inverse of `pick`, with zeros elsewhere."""
+    modes = torch.view_as_complex(vectors.unflatten(-1, (-1, 2)))
+    planes = modes.new_zeros(*modes.shape[:-1], plane[0] * plane[1])
+    return planes.scatter_(-1, places.expand(modes.shape), modes).unflatten(-1, plane)
+
+
+class DiscTransform:
+    """From real maps on a grid to the vectors of some modes of their `rfft2`."""
+
+    def __init__(self, modes: Modes, grid: Shape) -> None:
+        self.grid, self.places = grid, modes.places(grid)
+        self.columns, self.transposed = int(modes.x.max()) + 1, modes.x * grid[0] + modes.y % grid[0]
+        self.shares = multiplicity(grid[1], modes.x)[modes.x].reciprocal().repeat_interleave(2)
+
+    def __call__(self, maps: Tensor) -> Tensor:
+        return _DiscTransform.apply(maps, self)
+
+
+class _DiscTransform(Function):
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor, disc: DiscTransform) -> Tensor:
+        ctx.disc = disc
+        return pick(rfft2(maps), disc.places)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        # Only the disc's columns are transformed, and they are laid out as the rows that an FFT likes.
+        disc, (height, width) = ctx.disc, ctx.disc.grid
+        columns = ifft(laid_out(grad * disc.shares, disc.transposed, (disc.columns, height)), norm="forward")
+        return irfft(columns.mT, width, norm="forward"), None
+
+
+class _Banded(Function):
+    @staticmethod
+    def forward(
+        ctx: Any, linear: Tensor, directions: Tensor, moduli: Tensor, band: Tensor, sectors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        count, channels, finer, turns, length = moduli.shape
+        rows = moduli.new_empty(count, channels, 1 + finer, turns, linear.shape[-1])
+        torch.mul(linear.expand_as(rows[:, :, 0]), directions, out=rows[:, :, 0])
+        banded = torch.mul(moduli, band, out=rows[:, :, 1:, :, :length])
+        rows[:, :, 1:, :, length:] = 0
+        ctx.save_for_backward(rows, directions, band, sectors)
+        return rows, banded.square() @ sectors
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, grad_sectors: Tensor) -> tuple[Tensor | None, ...]:
+        rows, directions, band, sectors = ctx.saved_tensors
+        banded, pull = (x[:, :, 1:, :, : len(sectors)] for x in (rows, grad))
+        moduli = (2 * grad_sectors) @ sectors.T
+        return grad[:, :, 0] * directions, None, torch.addcmul(pull, moduli, banded, out=moduli).mul_(band), None, None
+
+
+def band_rows(
+    linear: Tensor, directions: Tensor, moduli: Tensor, band: Tensor, sectors: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`linear * directions` stacked on `moduli * band` along axis 2, and the power of the latter in some sectors.
+
+    `moduli` is (batch, channel, octave, direction, place). `linear` lacks the third axis, and may have more places.
+    """
+    return _Banded.apply(linear, directions, moduli, band, sectors)
