@@ -48,6 +48,8 @@ def descend(
     for iteration in range(iterations):
         if replay and iteration == WARM_UP:
             step = _recorded(state.step, start.device)
+        elif iteration == iterations - 1 and not replay:
+            step = state.finish
         step()
         if progress:
             progress(iteration + 1, iterations)
@@ -95,9 +97,7 @@ class _LBFGS:
         self.direction = -self.scale[:, None] * self.gradient
 
     def step(self) -> None:
-        length = self.direction.norm(dim=1).clamp_min(1e-30)
-        allowed = length.minimum(self.reach) * (self.value > self.goal)
-        step = self.direction * (allowed / length)[:, None]
+        step, allowed = self._trial()
         value, gradient = self._evaluate(self.point + step)
         better = value < self.value
         change = torch.where((value < 2 * self.value)[:, None], gradient - self.gradient, 0)
@@ -111,6 +111,20 @@ class _LBFGS:
         with_steps, with_changes = products.chunk(2, 1)
         self._remember(with_steps[..., :1], with_changes[..., :1])
         self._aim(with_steps[..., 1:], with_changes[..., 1:])
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """A last step, which needs no gradient."""
+        point = self.point + self._trial()[0]
+        value = self.loss(point)
+        better = value < self.value
+        self.point, self.value = point.where(better[:, None], self.point), value.where(better, self.value)
+
+    def _trial(self) -> tuple[Tensor, Tensor]:
+        """The next step to try, and its length."""
+        length = self.direction.norm(dim=1).clamp_min(1e-30)
+        allowed = length.minimum(self.reach) * (self.value > self.goal)
+        return self.direction * (allowed / length)[:, None], allowed
 
     def _evaluate(self, point: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():

@@ -24,9 +24,9 @@ def bin_values(device: torch.device) -> Tensor:
 
 
 def _bins(x: Tensor) -> Tensor:
-    """The bin of each pixel, (n, map, pixel)."""
+    """The bin of each pixel, (n, map, pixel), in 16 bits, which are cheap to keep."""
     warped = torch.addcdiv(x.new_ones(()), x, x.abs().add_(KNEE)).mul_(BINS / 2)
-    return warped.nan_to_num_().clamp_(0, BINS - 1).long().flatten(2)
+    return warped.nan_to_num_().clamp_(0, BINS - 1).short().flatten(2)
 
 
 def tally(x: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -44,8 +44,8 @@ class _Tally(torch.autograd.Function):
         index = _bins(x)[:, :, None]
         ctx.weighted, ctx.shape = weights is not None, x.shape
         shares = x.new_ones(()).expand(index.shape) if weights is None else weights.flatten(3)
-        index, shares = torch.broadcast_tensors(index, shares)
         ctx.save_for_backward(index, shares)
+        index, shares = torch.broadcast_tensors(index.long(), shares)
         counts = x.new_zeros(*index.shape[:3], BINS).scatter_add_(3, index, shares) / index.shape[3]
         ctx.mark_non_differentiable(counts)
         return counts, torch.zeros_like(counts)
@@ -54,7 +54,7 @@ class _Tally(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, _: Tensor, grad: Tensor) -> tuple[Tensor, None]:
         index, shares = ctx.saved_tensors
-        pull = (grad / index.shape[3]).gather(3, index)
+        pull = (grad / index.shape[3]).gather(3, index.long().expand(*grad.shape[:3], -1))
         return (pull.mul_(shares).sum(2) if ctx.weighted else pull).view(ctx.shape), None
 
 
@@ -92,7 +92,7 @@ def quantiles(counts: Tensor, levels: Tensor, values: Tensor) -> Tensor:
 
 def transport(x: Tensor, target: Tensor, values: Tensor) -> Tensor:
     """How far each pixel of maps (n, map, y, x) has to move, keeping its rank, to give histograms (n, map, bin)."""
-    return -_gaps(tally(x)[0][:, :, 0], target, values).gather(2, _bins(x)).view(x.shape)
+    return -_gaps(tally(x)[0][:, :, 0], target, values).gather(2, _bins(x).long()).view(x.shape)
 
 
 def transport_cost(counts: Tensor, moves: Tensor, target: Tensor, values: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ class _Grid(NamedTuple):
 class ScatteringObjective:
     """Measures channels (n, channel, y, x), and compares the results, which are linear in the pixel weights."""
 
-    history, tolerance = 8, 1e-3
+    history, tolerance = 5, 1e-3
 
     def __init__(
         self,
@@ -218,14 +218,21 @@ class ScatteringObjective:
         return torch.cat([self.emphasis.spectrum * weights[0], self.emphasis.anisotropy * weights[1]])
 
     def _parts(self, x: Tensor, sampling: Sampling | None) -> tuple[Tensor, Tensor, list[Octave], Tensor, Tensor]:
-        grid, maps = self.grids[x.shape[-2], x.shape[-1]], self.views(x)
+        """The wavelets come last, so that no other work needs memory while their fields are held."""
+        grid = self.grids[x.shape[-2], x.shape[-1]]
         shapes = self.thresholds(*tally(x, shape_weights(x, sampling.at(2)[:, 0] if sampling else None)))
-        spectrum = half_transform(maps)
-        octaves = grid.scattering(spectrum[:, : self.count] * grid.whitening, sampling)
+        power, histograms, whitened = self._view_parts(self.views(x), grid, sampling)
+        return power, shapes, grid.scattering(whitened, sampling), *histograms
+
+    def _view_parts(
+        self, maps: Tensor, grid: _Grid, sampling: Sampling | None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
+        """The spectra and histograms of channels and views, and the channels' modes as the wavelets see them."""
+        histograms, spectrum = tally(maps, sampling.at(0) if sampling else None), half_transform(maps)
+        whitened = spectrum[:, : self.count] * grid.whitening
         if sampling and not sampling.domain.whole:
             spectrum = half_transform(weighted_field(maps, sampling.domain))
-        histograms = tally(maps, sampling.at(0) if sampling else None)
-        return self._spectra(spectrum, grid, sampling), shapes, octaves, *histograms
+        return self._spectra(spectrum, grid, sampling), histograms, whitened
 
     def _map_weights(self) -> Tensor:
         weights = torch.full((len(self.colour.levels),), self.emphasis.views / self.count, device=self.device)

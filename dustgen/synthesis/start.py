@@ -15,11 +15,11 @@ from dustgen.synthesis.spectrum import Colour, Filter, matrix_power
 from dustgen.wph.transforms import resize
 from dustgen.wph.wavelets import Shape
 
-WIDTH = 2.0
+WIDTH = 1.5
 """Local power is averaged under a Gaussian of this many resolution elements."""
 FLOOR = 1e-4
 """Local power is taken to be at least this share of its mean."""
-LOWEST = 0.2
+LOWEST = 0.35
 """Wavenumbers under this, in units of the Gaussian's inverse width, are not modulated."""
 
 

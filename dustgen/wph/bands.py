@@ -54,11 +54,15 @@ def laid_out(vectors: Tensor, places: Tensor, plane: Shape) -> Tensor:
 
 
 class DiscTransform:
-    """From real maps on a grid to the vectors of some modes of their `rfft2`."""
+    """From real maps on a grid to the vectors of some modes of their `rfft2`.
+
+    The adjoint transforms only the strip of columns that holds those modes.
+    """
 
     def __init__(self, modes: Modes, grid: Shape) -> None:
         self.grid, self.places = grid, modes.places(grid)
-        self.columns, self.transposed = int(modes.x.max()) + 1, modes.x * grid[0] + modes.y % grid[0]
+        self.strip = (grid[0], int(modes.x.max()) + 1)
+        self.strip_places = modes.y % grid[0] * self.strip[1] + modes.x
         self.shares = multiplicity(grid[1], modes.x)[modes.x].reciprocal().repeat_interleave(2)
 
     def __call__(self, maps: Tensor) -> Tensor:
@@ -74,10 +78,9 @@ class _DiscTransform(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        # Only the disc's columns are transformed, and they are laid out as the rows that an FFT likes.
-        disc, (height, width) = ctx.disc, ctx.disc.grid
-        columns = ifft(laid_out(grad * disc.shares, disc.transposed, (disc.columns, height)), norm="forward")
-        return irfft(columns.mT, width, norm="forward"), None
+        disc = ctx.disc
+        columns = ifft(laid_out(grad * disc.shares, disc.strip_places, disc.strip), dim=-2, norm="forward")
+        return irfft(columns, disc.grid[1], norm="forward"), None
 
 
 class _Banded(Function):
