@@ -19,7 +19,7 @@ from dustgen.synthesis.channels import Channels
 from dustgen.synthesis.level_sets import BINS, Thresholds, bin_values, shape_weights, tally, transport, transport_cost
 from dustgen.synthesis.sampling import Sampling
 from dustgen.synthesis.spectrum import SECTORS, Colour, Filter, Rings, ring_edges
-from dustgen.synthesis.start import Envelope, white_noise
+from dustgen.synthesis.start import Texture, white_noise
 from dustgen.synthesis.views import Views
 from dustgen.wph.harmonics import squared_modulus
 from dustgen.wph.scattering import Octave, Scattering
@@ -125,12 +125,12 @@ class ScatteringObjective:
         return self._coloured(self._white(streams), target)
 
     def start(self, streams: Sequence[Generator], target: Tensor) -> Tensor:
-        """Such channels from noise that was first made intermittent, and then moved towards the target's histograms.
+        """Such channels from noise that was first given a texture, and then moved towards the target's histograms.
 
         Only the noise changes, so the channels keep their covariance and their resolved scales.
         """
-        envelope, whitener = self._shaping
-        white = self._level(envelope.modulate(self._white(streams), streams))
+        texture, whitener = self._shaping
+        white = self._level(texture.modulate(self._white(streams), streams))
         moves = transport(self._coloured(white, target), self._histograms(target), self.values)
         return self._coloured(self._level(white + rfft2(moves, norm="ortho") * whitener), target)
 
@@ -162,9 +162,9 @@ class ScatteringObjective:
         return _joined(*self._parts(x, Sampling(everywhere, region[None].float())))
 
     @cached_property
-    def _shaping(self) -> tuple[Envelope, Tensor]:
-        envelope = Envelope(self.example[0], self.colour, self.domain, self.scales, self.shape)
-        return envelope, self.colour.window(self.shape) / self.colour.amplitude(self.shape)[: self.count]
+    def _shaping(self) -> tuple[Texture, Tensor]:
+        texture = Texture(self.example[0], self.colour, self.domain, self.scales, self.shape)
+        return texture, self.colour.window(self.shape) / self.colour.amplitude(self.shape)[: self.count]
 
     def _white(self, streams: Sequence[Generator]) -> Tensor:
         return self._level(rfft2(white_noise(streams, self.count, self.shape, self.device), norm="ortho"))

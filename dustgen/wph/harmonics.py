@@ -115,4 +115,5 @@ def modulus_norms(z: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Ten
     if weights is None:
         return _ModulusNorms.apply(z)
     size = modulus(z)
-    return size, torch.stack([(weights * size**p).mean((-2, -1)) for p in (1, 2, 4)], -1)
+    square = size * size
+    return size, torch.stack([(weights * power).mean((-2, -1)) for power in (size, square, square * square)], -1)
