@@ -46,7 +46,7 @@ def shapes(maps, device):
 
 def compare(table, name, example, args):
     models = ("default", "paper", "gaussian")
-    counts = (2, 1, 1) if args.quick else (8, 4, 4)
+    counts = (args.n, *[max(1, args.n // 2)] * 2)
     made = {
         model: dustgen.Model(example, model=model, scatter="none", device=args.device).sample(n, seed=0)
         for model, n in zip(models, counts, strict=True)
@@ -79,7 +79,7 @@ def physical(table, example, args):
     def fraction(maps):
         return np.hypot(maps.field("Q"), maps.field("U")) / maps.field("I")
 
-    samples = dustgen.Model(example, device=args.device).sample(2 if args.quick else 8, seed=0)
+    samples = dustgen.Model(example, device=args.device).sample(args.n, seed=0)
     beyond = 100 * (fraction(samples) > fraction(example).max()).mean()
     table.within("default settings: % of pixels beyond the example's highest P/I", beyond, high=0.1)
     table.within(
@@ -90,7 +90,9 @@ def physical(table, example, args):
 def main():
     parser = options(__doc__)
     parser.add_argument("maps", nargs="?", type=Path, metavar="MAPS")
+    parser.add_argument("-n", type=int, help="realisations of the default model, 8 if not given; the others make half")
     args = parser.parse_args()
+    args.n = args.n or (2 if args.quick else 8)
     args.device = dustgen.runtime.pick_device(args.device).type
     cloud = dustgen.simulate(64 if args.quick else 256, seed=0, device=args.device)
     names = [] if args.maps is None else ["ieb_128"] if args.quick else list(LIMITS)
