@@ -3,7 +3,7 @@
 import ctypes
 import platform
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -73,3 +73,10 @@ def generator(*key: int, device: torch.device | str = "cpu") -> torch.Generator:
     """A random stream that depends only on its key, such as (seed, realisation, purpose)."""
     state = np.random.SeedSequence([len(key), *key]).generate_state(1, np.uint64)[0]
     return torch.Generator(device).manual_seed(int(state))
+
+
+def white_noise(
+    streams: Sequence[torch.Generator], count: int, shape: tuple[int, int], device: torch.device
+) -> torch.Tensor:
+    """Unit noise (stream, count, y, x), which is the same on every device."""
+    return torch.stack([torch.randn(count, *shape, generator=stream).to(device) for stream in streams])

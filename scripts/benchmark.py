@@ -21,8 +21,8 @@ import dustgen
 from dustgen.runtime import pick_device
 from dustgen.validation.scores import error_ratio, scores
 
-PARTS = ("speed", "bands", "single", "coefficients", "memory", "growth")
-USUAL_ITERATIONS = 10
+PARTS = ("speed", "large", "bands", "single", "coefficients", "memory", "growth")
+USUAL_ITERATIONS = 6
 
 
 def timed(work):
@@ -92,7 +92,7 @@ def synthesis(name, args, default_target=""):
         return line + ", ".join(f"{key} {value:.3f}" for key, value in found.items()), ratio <= 1 and worst <= 1.25
 
     run(iterations=1)
-    for iterations in range(6, 41, 2) if args.maps else [USUAL_ITERATIONS]:
+    for iterations in range(4, 41) if args.maps else [USUAL_ITERATIONS]:
         line, good = run(scatter="none", iterations=iterations)
         if good:
             break
@@ -103,6 +103,12 @@ def synthesis(name, args, default_target=""):
 
 def speed(args):
     synthesis(*(("ieb_512", args, "700 times") if args.device == "cuda" else ("ieb_256", args)))
+
+
+def large(args):
+    """The GPU's case on a CPU. It needs as many iterations on either."""
+    if args.device == "cpu":
+        synthesis("ieb_512", args)
 
 
 def bands(args):
@@ -141,11 +147,11 @@ def coefficients(args):
 
 
 def peak_memory(side, batch, device):
-    """Bytes for each realisation of a batch, in a process of its own."""
+    """Bytes for each realisation of a batch, in a process of its own. The heap grows a little with the iterations."""
     example = rough_sky(side)
     dustgen.Model(rough_sky(32), iterations=1, device=device).sample(seed=0)
     before = resident_peak()
-    dustgen.Model(example, iterations=4, device=device).sample(batch, seed=0, batch=batch)
+    dustgen.Model(example, iterations=None if side < 2048 else 8, device=device).sample(batch, seed=0, batch=batch)
     return (torch.cuda.max_memory_allocated() if device == "cuda" else resident_peak() - before) / batch
 
 

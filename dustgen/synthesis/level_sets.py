@@ -90,9 +90,9 @@ def quantiles(counts: Tensor, levels: Tensor, values: Tensor) -> Tensor:
     return values[index] + part * width[index]
 
 
-def transport(x: Tensor, target: Tensor, values: Tensor) -> Tensor:
+def transport(x: Tensor, target: Tensor) -> Tensor:
     """How far each pixel of maps (n, map, y, x) has to move, keeping its rank, to give histograms (n, map, bin)."""
-    return -_gaps(tally(x)[0][:, :, 0], target, values).gather(2, _bins(x).long()).view(x.shape)
+    return -_gaps(tally(x)[0][:, :, 0], target, bin_values(x.device)).gather(2, _bins(x).long()).view(x.shape)
 
 
 def transport_cost(counts: Tensor, moves: Tensor, target: Tensor, values: Tensor) -> Tensor:

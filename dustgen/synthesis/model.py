@@ -184,7 +184,8 @@ class Model:
         objective, target = self.objective, self._targets(seed, numbers)
         streams = [generator(seed, i, START) for i in numbers]
         if self._hold:
-            problem = self._hold.problem(self._hold.objective.gaussian(streams, target), target)
+            # A texture would follow the large scales that were drawn, not those that are held.
+            problem = self._hold.problem(self._hold.objective.start(streams, target, gaussian=True), target)
             return solve(objective, problem, self.settings["iterations"], progress=progress)
         origin = objective.start(streams, target)
         problem = Problem(

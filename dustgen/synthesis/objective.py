@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +15,10 @@ from dustgen.maps.fourier import wavenumbers
 from dustgen.stats.scales import Scales
 from dustgen.stats.weighted import weighted_field
 from dustgen.synthesis.channels import Channels
-from dustgen.synthesis.level_sets import BINS, Thresholds, bin_values, shape_weights, tally, transport, transport_cost
+from dustgen.synthesis.level_sets import BINS, Thresholds, bin_values, shape_weights, tally, transport_cost
 from dustgen.synthesis.sampling import Sampling
 from dustgen.synthesis.spectrum import SECTORS, Colour, Filter, Rings, ring_edges
-from dustgen.synthesis.start import Texture, white_noise
+from dustgen.synthesis.start import Start
 from dustgen.synthesis.views import Views
 from dustgen.wph.harmonics import squared_modulus
 from dustgen.wph.scattering import Octave, Scattering
@@ -119,20 +118,12 @@ class ScatteringObjective:
         k = wavenumbers(shape, half=True, device=self.device).float().clamp_min(2 * math.pi / max(shape))
         self.root, self._tilt = Filter(root), (k**TILT)[..., None].expand(-1, -1, 2).contiguous()
         self.variables = self.count * self._tilt.numel()
+        self._start = Start(self.example[0], domain, scales, self.colour, shape, self.grids[shape].cells[0], self.root)
 
-    def gaussian(self, streams: Sequence[Generator], target: Tensor) -> Tensor:
-        """Gaussian channels with the example's covariance and the target's means, one for each stream."""
-        return self._coloured(self._white(streams), target)
-
-    def start(self, streams: Sequence[Generator], target: Tensor) -> Tensor:
-        """Such channels from noise that was first given a texture, and then moved towards the target's histograms.
-
-        Only the noise changes, so the channels keep their covariance and their resolved scales.
-        """
-        texture, whitener = self._shaping
-        white = self._level(texture.modulate(self._white(streams), streams))
-        moves = transport(self._coloured(white, target), self._histograms(target), self.values)
-        return self._coloured(self._level(white + rfft2(moves, norm="ortho") * whitener), target)
+    def start(self, streams: Sequence[Generator], target: Tensor, *, gaussian: bool = False) -> Tensor:
+        """Channels that are already near each target, one for each random stream."""
+        draw = self._start.gaussian if gaussian else self._start.textured
+        return draw(streams, self._split(target)[1][:, : self.count])
 
     def step(self, u: Tensor) -> Tensor:
         """The change of the channels for variables (n, variable): C(k)^½ k^tilt u evens out the loss's curvature."""
@@ -160,25 +151,6 @@ class ScatteringObjective:
         """The statistics of periodic channels over a region (y, x) alone."""
         everywhere = Domain.from_mask(np.ones(self.shape, bool), periodic=True, device=self.device)
         return _joined(*self._parts(x, Sampling(everywhere, region[None].float())))
-
-    @cached_property
-    def _shaping(self) -> tuple[Texture, Tensor]:
-        texture = Texture(self.example[0], self.colour, self.domain, self.scales, self.shape)
-        return texture, self.colour.window(self.shape) / self.colour.amplitude(self.shape)[: self.count]
-
-    def _white(self, streams: Sequence[Generator]) -> Tensor:
-        return self._level(rfft2(white_noise(streams, self.count, self.shape, self.device), norm="ortho"))
-
-    def _level(self, white: Tensor) -> Tensor:
-        rings = self.grids[self.shape].cells[0]
-        return white * rings.spread(rings.power(white).clamp_min(1e-12).rsqrt() * (rings.k > 0))
-
-    def _coloured(self, white: Tensor, target: Tensor) -> Tensor:
-        means = self._histograms(target) @ self.values
-        return irfft2(self.root(white), s=self.shape, norm="ortho") + means[..., None, None]
-
-    def _histograms(self, target: Tensor) -> Tensor:
-        return self._split(target)[1][:, : self.count]
 
     def _split(self, statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         size = len(self.histogram_weight) * BINS

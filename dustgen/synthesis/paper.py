@@ -8,12 +8,12 @@ from torch import Generator, Tensor
 from torch.fft import irfft2, rfft2
 
 from dustgen.maps.domain import Domain
+from dustgen.runtime import white_noise
 from dustgen.stats.scales import Scales
 from dustgen.stats.weighted import weighted_field
 from dustgen.synthesis.channels import Channels
 from dustgen.synthesis.sampling import Sampling
 from dustgen.synthesis.spectrum import Colour
-from dustgen.synthesis.start import white_noise
 from dustgen.wph.fields import Fields
 from dustgen.wph.moments import Moments
 from dustgen.wph.wavelets import PEAK, Shape

@@ -1,112 +1,62 @@
-"""Where a descent starts: noise that already has the example's covariance, intermittency and histograms."""
+"""Where the default model's descent starts."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-import torch
 from torch import Generator, Tensor
 from torch.fft import irfft2, rfft2
 
 from dustgen.maps.domain import Domain
-from dustgen.maps.fourier import wavenumbers, wavevectors
+from dustgen.runtime import white_noise
 from dustgen.stats.scales import Scales
-from dustgen.stats.weighted import weighted_field
-from dustgen.synthesis.spectrum import Colour, Filter, matrix_power
-from dustgen.wph.transforms import resize
+from dustgen.synthesis.level_sets import bin_values, transport
+from dustgen.synthesis.spectrum import Colour, Filter, Rings
+from dustgen.synthesis.texture import Texture
 from dustgen.wph.wavelets import Shape
 
-WIDTH = 1.5
-"""Local power is averaged under a Gaussian of this many resolution elements."""
-FLOOR = 1e-4
-"""Local power is taken to be at least this share of its mean."""
-LOWEST = 0.35
-"""Wavenumbers under this, in units of the Gaussian's inverse width, are not modulated."""
-CONTRAST, GRAIN = 0.8, 3.0
-"""Factors for the example's log amplitudes and its orientations. The descent adds contrast as it forms filaments."""
 
+@dataclass
+class Start:
+    """Draws channels (stream, channel, y, x) as white noise coloured by `root`, the example's C(k)^½.
 
-def white_noise(streams: Sequence[Generator], count: int, shape: Shape, device: torch.device) -> Tensor:
-    """Unit noise (stream, count, y, x), which is the same on every device."""
-    return torch.stack([torch.randn(count, *shape, generator=stream).to(device) for stream in streams])
-
-
-class Texture:
-    """How strong the small scales of each channel are from place to place, and which way they all point.
-
-    These fields and the channels are taken to be jointly Gaussian, so that the texture follows the large scales. They
-    are smooth, and live on a grid of half the resolution.
+    Only the noise is ever shaped, so the channels keep the example's covariance and resolved scales.
     """
 
-    def __init__(self, example: Tensor, colour: Colour, domain: Domain, scales: Scales, shape: Shape) -> None:
-        width, count = WIDTH * max(1, math.pi / scales.high), len(example)
-        self.shape, self.coarse = shape, _halved(shape)
-        fields, weights = _measure(example, colour, width), domain.weights(5 * width)
-        trusted = (fields.flatten(1) if weights is None else fields[:, weights >= 0.5])[..., None]
-        self.spread, mean = torch.std_mean(trusted, 1, keepdim=True)
-        self.highest = trusted.amax(1, keepdim=True) - mean
-        fields = fields if weights is None else (fields - mean) * weights.sqrt()
-        self.filter = _regression(_coarsened(torch.cat([weighted_field(example, domain), fields])), count, self.coarse)
-        k = wavenumbers(shape, half=True, device=example.device).float()
-        self.modulated = 1 - torch.exp(-(k / max(LOWEST / width, 2 * scales.low)).square())
-        self.quadrupoles = _quadrupoles(shape, example.device)
+    example: Tensor
+    domain: Domain
+    scales: Scales
+    colour: Colour
+    shape: Shape
+    rings: Rings
+    root: Filter
 
-    def modulate(self, white: Tensor, streams: Sequence[Generator]) -> Tensor:
-        """The half spectra (n, channel, y, x) of unit white noise, given a texture that is drawn anew."""
-        logs, orientation = self._draw(white, streams).split([white.shape[1], 2], 1)
-        small = white * self.modulated
-        plain = irfft2(small, s=self.shape)
-        textured = plain
-        for quadrupole, share in zip(self.quadrupoles, orientation.split(1, 1), strict=True):
-            textured = textured.addcmul(irfft2(small * quadrupole, s=self.shape), share, value=GRAIN)
-        textured *= (CONTRAST * logs).exp_()
-        textured *= _rms(plain) / _rms(textured)
-        return white - small + rfft2(textured) * self.modulated
+    def gaussian(self, streams: Sequence[Generator], histograms: Tensor) -> Tensor:
+        """Gaussian channels with the means of some histograms (stream, channel, bin)."""
+        return self._coloured(self._white(streams), histograms)
 
-    def _draw(self, white: Tensor, streams: Sequence[Generator]) -> Tensor:
-        noise = rfft2(white_noise(streams, len(self.spread), self.coarse, white.device), norm="ortho")
-        modes = self.filter(torch.cat([resize(white, self.coarse, half=True), noise], 1))
-        fields = irfft2(resize(modes, self.shape, half=True), s=self.shape)
-        return fields.mul_(self.spread / _rms(fields)).clamp_max_(self.highest)
+    def textured(self, streams: Sequence[Generator], histograms: Tensor) -> Tensor:
+        """Channels with the example's texture, and nearly those histograms."""
+        white = self._levelled(self._texture.modulate(self._white(streams), streams))
+        moves = transport(self._coloured(white, histograms), histograms)
+        return self._coloured(self._levelled(white + rfft2(moves, norm="ortho") * self._whitening), histograms)
 
+    @cached_property
+    def _texture(self) -> Texture:
+        return Texture(self.example, self.colour, self.domain, self.scales, self.shape)
 
-def _measure(maps: Tensor, colour: Colour, width: float) -> Tensor:
-    """The logarithm of the local rms of each whitened map, and then the local cos 2φ and sin 2φ of all their power."""
-    shape = (maps.shape[-2], maps.shape[-1])
-    k = wavenumbers(shape, half=True, device=maps.device).float()
-    modes = rfft2(maps) * (colour.window(shape) * (k > 0) / colour.amplitude(shape)[: len(maps)])
-    white = irfft2(modes, s=shape)
-    turned = [(white * irfft2(modes * q, s=shape)).mean(0, keepdim=True) for q in _quadrupoles(shape, maps.device)]
-    local = irfft2(rfft2(torch.cat([white.square(), *turned])) * torch.exp(-0.5 * (k * width).square()), s=shape)
-    power, oriented = local.split([len(maps), 2])
-    power = power.clamp_min(FLOOR * power.mean((-2, -1), keepdim=True) + 1e-30)
-    return torch.cat([0.5 * power.log(), (oriented / power.mean(0)).clamp(-1, 1)])
+    @cached_property
+    def _whitening(self) -> Tensor:
+        return self.colour.window(self.shape) / self.colour.amplitude(self.shape)[: len(self.example)]
 
+    def _white(self, streams: Sequence[Generator]) -> Tensor:
+        noise = white_noise(streams, len(self.example), self.shape, self.example.device)
+        return self._levelled(rfft2(noise, norm="ortho"))
 
-def _quadrupoles(shape: Shape, device: torch.device) -> Tensor:
-    """cos 2φ and sin 2φ over the half plane."""
-    angle = 2 * torch.atan2(*wavevectors(shape, half=True, device=device))
-    return torch.stack([angle.cos(), angle.sin()]).float()
+    def _levelled(self, white: Tensor) -> Tensor:
+        """With unit power in every ring, and no mean."""
+        return white * self.rings.spread(self.rings.power(white).clamp_min(1e-12).rsqrt() * (self.rings.k > 0))
 
-
-def _rms(maps: Tensor) -> Tensor:
-    return maps.square().mean((-2, -1), keepdim=True).sqrt().clamp_min(1e-30)
-
-
-def _regression(maps: Tensor, count: int, shape: Shape) -> Filter:
-    """What draws the later maps, from the white noise that made the first `count` and fresh noise for each."""
-    colour = Colour(maps, math.inf)
-    first, later = slice(count), slice(count, None)
-    tied = colour.covariance[:, later, first] @ matrix_power(colour.covariance[:, first, first], -0.5)
-    free = matrix_power(colour.covariance[:, later, later] - tied @ tied.mT, 0.5)
-    matrices = colour.lay_out(torch.cat([tied, free], 2), shape).mul_(colour.amplitude(shape)[later, None])
-    matrices[..., 0, 0] = 0
-    return Filter(matrices)
-
-
-def _coarsened(maps: Tensor) -> Tensor:
-    shape = _halved((maps.shape[-2], maps.shape[-1]))
-    return irfft2(resize(rfft2(maps, norm="forward"), shape, half=True), s=shape, norm="forward")
-
-
-def _halved(shape: Shape) -> Shape:
-    return shape[0] // 2, shape[1] // 2
+    def _coloured(self, white: Tensor, histograms: Tensor) -> Tensor:
+        means = histograms @ bin_values(histograms.device)
+        return irfft2(self.root(white), s=self.shape, norm="ortho") + means[..., None, None]

@@ -37,3 +37,17 @@ def test_steps_back_from_where_the_loss_is_undefined():
 def test_failure_is_an_error(loss):
     with pytest.raises(DustgenError, match="descent failed"):
         descend(loss, starts(2), 12, history=3)
+
+
+def test_the_last_step_is_like_any_other():
+    values = []
+
+    def watched(x):
+        values.append(rosenbrock(x).detach())
+        return rosenbrock(x)
+
+    descend(watched, starts(4), 12, history=4)
+    for count in range(1, 12):
+        outcome = descend(rosenbrock, starts(4), count, history=4)
+        assert torch.equal(outcome.final, torch.stack(values[: count + 1]).amin(0))
+        assert torch.allclose(outcome.final, rosenbrock(outcome.point))

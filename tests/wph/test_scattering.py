@@ -3,7 +3,7 @@ import torch
 from torch.fft import fft2, ifft2, rfft2
 
 from dustgen.wph.scattering import Scattering
-from dustgen.wph.wavelets import frequencies, wavelets
+from dustgen.wph.wavelets import bump, cosines, frequencies, wavelets
 
 CPU = torch.device("cpu")
 
@@ -44,3 +44,20 @@ def test_gradient_equals_finite_differences(shape):
     gradient = torch.autograd.grad(total(x), x)[0]
     push = 0.01 * gradient / gradient.std()
     assert (gradient * push).sum().item() == pytest.approx((total(x + push) - total(x - push)).item() / 2, rel=0.01)
+
+
+def test_blocks_of_channels_change_nothing(monkeypatch):
+    scattering, spectrum = Scattering((32, 45), range(3), 4, [3], CPU), rfft2(noise(2, 3, 32, 45))
+    whole = flat(scattering(spectrum))
+    monkeypatch.setattr("dustgen.wph.scattering.CACHE_VALUES", 1)
+    assert (flat(scattering(spectrum)) - whole).abs().max() < 1e-6 * whole.abs().max()
+
+
+def test_covariances_equal_those_of_band_passed_maps():
+    shape, x = (40, 48), noise(1, 1, 40, 48)
+    ky, kx = frequencies(shape, shape, CPU)
+    band, modes = bump(torch.hypot(ky, kx), 1), fft2(x[0, 0])
+    moduli = ifft2(modes * wavelets(ky, kx, 0, 4, 4)).abs()
+    maps = ifft2(torch.cat([modes * cosines(ky, kx, 4, 4) ** 6, fft2(moduli)]) * band).real.flatten(1)
+    expected, found = maps @ maps.T / maps.shape[1], Scattering(shape, range(2), 4, [1], CPU)(rfft2(x))[1].grams[0][0]
+    assert (found - expected).abs().max() < 1e-4 * expected.abs().max()
