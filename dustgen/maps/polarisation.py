@@ -9,6 +9,7 @@ from dustgen.maps.fourier import to_modes, to_pixels, wavevectors
 
 
 @lru_cache(maxsize=8)
+@torch.inference_mode(False)
 def spin_phase(shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """e^(2iφ) over the Fourier plane, which takes E + iB to Q + iU. It is 1 at k = 0, so the mean is kept."""
     ky, kx = wavevectors(shape, device=device)

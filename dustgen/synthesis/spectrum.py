@@ -1,4 +1,4 @@
-"""Power in rings, and the smooth joint covariance C(k) that gives the Gaussian start and the preconditioner."""
+"""Power in rings, and the smooth joint covariance C(k) that colours the start and gives the preconditioner."""
 
 import math
 from typing import Any

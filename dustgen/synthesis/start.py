@@ -20,7 +20,7 @@ from dustgen.wph.wavelets import Shape
 class Start:
     """Draws channels (stream, channel, y, x) as white noise coloured by `root`, the example's C(k)^½.
 
-    Only the noise is ever shaped, so the channels keep the example's covariance and resolved scales.
+    Only the noise is ever shaped, so the channels stay within the resolved scales, and near the example's covariance.
     """
 
     example: Tensor

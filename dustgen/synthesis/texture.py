@@ -39,7 +39,7 @@ class Texture:
         fields, weights = _measure(example, colour, width), domain.weights(5 * width)
         trusted = (fields.flatten(1) if weights is None else fields[:, weights >= 0.5])[..., None]
         self.spread, mean = torch.std_mean(trusted, 1, keepdim=True)
-        self.highest = trusted.amax(1, keepdim=True) - mean
+        self.limits = [end - mean for end in trusted.aminmax(dim=1, keepdim=True)]
         fields = fields if weights is None else (fields - mean) * weights.sqrt()
         self.filter = _regression(_coarsened(torch.cat([weighted_field(example, domain), fields])), count, self.coarse)
         k = wavenumbers(shape, half=True, device=example.device).float()
@@ -62,7 +62,7 @@ class Texture:
         noise = rfft2(white_noise(streams, len(self.spread), self.coarse, white.device), norm="ortho")
         modes = self.filter(torch.cat([resize(white, self.coarse, half=True), noise], 1))
         fields = irfft2(resize(modes, self.shape, half=True), s=self.shape)
-        return fields.mul_(self.spread / _rms(fields)).clamp_max_(self.highest)
+        return fields.mul_(self.spread / _rms(fields)).clamp_(*self.limits)
 
 
 def _measure(maps: Tensor, colour: Colour, width: float) -> Tensor:

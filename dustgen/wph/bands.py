@@ -12,7 +12,7 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.fft import ifft, irfft, rfft2
 
-from dustgen.wph.transforms import multiplicity
+from dustgen.wph.transforms import multiplicity, signed
 from dustgen.wph.wavelets import PEAK, Shape, frequencies
 
 REACH = 1.96 * PEAK
@@ -36,8 +36,7 @@ def nested_discs(shape: Shape, octaves: range, device: torch.device) -> list[Mod
     k = torch.hypot(ky, kx[:, : shape[1] // 2 + 1]).flatten()
     inside = [k < REACH / 2**j for j in octaves]
     order = torch.stack(inside).sum(0).argsort(descending=True, stable=True)
-    y, x = order // (shape[1] // 2 + 1), order % (shape[1] // 2 + 1)
-    y = (y + shape[0] // 2) % shape[0] - shape[0] // 2
+    y, x = signed(order // (shape[1] // 2 + 1), shape[0]), order % (shape[1] // 2 + 1)
     return [Modes(y[:count], x[:count]) for count in (int(mask.sum()) for mask in inside)]
 
 
@@ -92,7 +91,7 @@ class _Banded(Function):
         rows = moduli.new_empty(count, channels, 1 + finer, turns, linear.shape[-1])
         torch.mul(linear.expand_as(rows[:, :, 0]), directions, out=rows[:, :, 0])
         banded = torch.mul(moduli, band, out=rows[:, :, 1:, :, :length])
-        rows[:, :, 1:, :, length:] = 0
+        rows[:, :, 1:, :, length:].zero_()
         ctx.save_for_backward(rows, directions, band, sectors)
         return rows, banded.square() @ sectors
 

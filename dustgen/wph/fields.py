@@ -12,7 +12,7 @@ from dustgen.wph.transforms import box_of, half_transform, maps_of, resize, unfo
 from dustgen.wph.wavelets import Shape, frequencies, low_pass, support, wavelets
 
 HALF_PLANE = 0
-"""The level of a modulus's whole half plane, which is not normalised."""
+"""The level of a modulus's whole half plane, which is not normalised. Its support is the map's own."""
 
 
 class Weights(Protocol):
@@ -49,6 +49,7 @@ class Field(NamedTuple):
 
 
 @lru_cache(maxsize=64)
+@torch.inference_mode(False)
 def _filters(
     shape: Shape, box: Shape, field: Field, L: int, count: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
@@ -63,8 +64,8 @@ def _filters(
 class Fields:
     """Spectra of the fields of maps (batch, channel, y, x), computed on demand.
 
-    `centres` holds the mean that is taken from each modulus. Passing those of other maps freezes them. They carry no
-    gradient, since a covariance does not change to first order with the means that it is taken about.
+    `centres` holds the mean that is taken from each modulus. Passing those of other maps freezes them. Without weights
+    they carry no gradient, since a periodic covariance does not change to first order with the means.
     """
 
     def __init__(
@@ -94,7 +95,7 @@ class Fields:
         weights = None if self.weights is None else torch.cat([self.weights(j, self.shape) for j in field.octaves], 2)
         if field.p == 0 or weights is not None:
             if field not in self.centres:
-                self.centres[field] = (values if weights is None else values * weights).detach().mean((-2, -1), True)
+                self.centres[field] = (values.detach() if weights is None else values * weights).mean((-2, -1), True)
             values = values - self.centres[field]
         return values if weights is None else values * weights.sqrt()
 
@@ -123,7 +124,7 @@ class Fields:
         return unfolded(self.spectrum(field, HALF_PLANE), self.shape, box)
 
     def _half_plane(self, field: Field) -> Tensor:
-        """Without weights, only the first mode needs centring."""
+        """Without weights, only the first mode needs centring, by a constant, which autograd need not see."""
         if self.weights is not None:
             return half_transform(self.pixels(field))
         half, pixels = half_transform(self._values(field)), self.shape[0] * self.shape[1]

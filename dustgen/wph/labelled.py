@@ -67,6 +67,7 @@ def coefficients(
 
 
 @lru_cache(maxsize=16)
+@torch.inference_mode(False)
 def _moments(J: int, L: int, dn: int, cross: bool, is_complex: bool) -> tuple[Moments, tuple[Label, ...]]:
     moments = Moments(J, L, dn, 1 + cross, ((0, 1),) if cross else None, is_complex=is_complex)
     return moments, tuple(moments.labels)

@@ -1,7 +1,7 @@
 """WPH and scaling moments, as sums over Fourier modes of products of shared fields.
 
-A moment is Σ A(k) B*(k) e^(ikτ) over the support of its wavelet. Without a shift τ, all channels and directions
-come from one Gram matrix; with shifts, all come from two thin matrix products.
+A moment is Σ A(k) B*(k) e^(ikτ) over the support of its wavelet. The moments of two fields form a block. All
+its shifts τ come from thin matrix products; without shifts it is a dot product for each row, or a Gram matrix.
 """
 
 import math
@@ -47,7 +47,7 @@ class Moments:
     ) -> None:
         self.labels = list_labels(J, L, dn, cross=pairs is not None, is_complex=is_complex, classes=classes)
         self.L, self.directions, self.channels, self.pairs = L, L * (1 + is_complex), channels, pairs
-        owners = _owners(self.labels, J, every_pair=pairs is not None and len(pairs) > channels)
+        owners = _owners(self.labels, J, every_pair=pairs is not None and len(pairs) > 1)
         self.blocks = sorted(dict.fromkeys(owners), key=_turn)
         starts, total = {}, 0
         for block in self.blocks:
@@ -72,7 +72,8 @@ class Moments:
         return self._select(products)
 
     def _select(self, blocks: list[Tensor]) -> Tensor:
-        self._index = self._index.to(blocks[0].device)
+        with torch.inference_mode(False):
+            self._index = self._index.to(blocks[0].device)
         return torch.cat([block.flatten(1) for block in blocks], 1)[:, self._index]
 
     def _covariances(self, fields: Fields, block: Block) -> Tensor:
@@ -92,7 +93,7 @@ class Moments:
         """Two fields (batch, channel, row, ...) with axes that broadcast, pair by pair and direction by direction."""
         if self.pairs is not None:
             first, second = zip(*self.pairs, strict=True)
-            a, b = a[:, list(first)], b[:, list(second)]
+            a, b = _channels(a, first), _channels(b, second)
         if a.shape == b.shape:
             return a, b
         return a.unflatten(2, (-1, self.directions)), b.unflatten(2, (-1, self.directions))
@@ -119,8 +120,14 @@ class Moments:
         return [start + ((i0 * n1 + i1) * n2 + i2) * n3 + i3 for i0, i1, i2, i3 in places]
 
 
+def _channels(x: Tensor, chosen: Sequence[int]) -> Tensor:
+    """By slices: an index would be copied from the host, which a CUDA graph cannot record."""
+    slices = [x.narrow(1, channel, 1) for channel in chosen]
+    return slices[0] if len(slices) == 1 else torch.cat(slices, 1)
+
+
 def _owners(labels: list[Label], J: int, *, every_pair: bool) -> list[Block]:
-    """The block of each label. Unshifted moments of many pairs of channels are cheapest as one Gram matrix."""
+    """The block of each label. Unshifted moments of several pairs of channels are cheapest as one Gram matrix."""
     reach: dict[tuple[object, ...], int] = defaultdict(int)
     for label in labels:
         reach[label[:7], label.pseudo] = max(reach[label[:7], label.pseudo], label.n)
@@ -155,6 +162,7 @@ def _offsets(L: int, reach: int) -> list[int]:
 
 
 @lru_cache(maxsize=256)
+@torch.inference_mode(False)
 def _shift_phases(
     shape: Shape, level: int, L: int, reach: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, ...]:

@@ -57,7 +57,7 @@ class _Wavelets(NamedTuple):
 
 
 class _Band(NamedTuple):
-    """An octave's filters as vectors over its disc, and the modes of the box that holds that."""
+    """An octave's filters as vectors over the modes of its disc, which a box holds. The first octave has no sectors."""
 
     box: Shape
     modes: Modes
@@ -80,7 +80,8 @@ class Scattering:
 
     def __call__(self, half: Tensor, weights: Weights | None = None) -> list[Octave]:
         """Measure real maps, which should be roughly white, from their `rfft2` (batch, channel, y, x)."""
-        spectrum, linear = unfolded(half, self.shape, self.shape), pick(half, self._places)[:, :, None]
+        height, width = map(min, self.shape, self._bands[0].box)
+        spectrum, linear = unfolded(half, self.shape, (height, width)), pick(half, self._places)[:, :, None]
         results, moduli = [], None
         for j, band, psi in zip(self.octaves, self._bands, self._wavelets, strict=True):
             linear = linear[..., : band.directions.shape[-1]]
@@ -173,7 +174,7 @@ def _make_band(shape: Shape, first: int, j: int, L: int, modes: Modes) -> _Band:
 
     directions = paired(radial * cosines(ky, kx, L, L) ** (2 * L - 2)) / math.prod(shape)
     pixels = directions.new_tensor([math.prod(_grid(shape, finer)) for finer in range(first, j)])
-    sectors = paired(cosines(ky, kx, SECTORS, SECTORS) ** (4 * SECTORS)).T.contiguous() if j > first else pixels
+    sectors = paired(cosines(ky, kx, SECTORS, SECTORS if j > first else 0) ** (4 * SECTORS)).T.contiguous()
     return _Band(box, modes, directions, paired(radial) / pixels[:, None, None], sectors)
 
 

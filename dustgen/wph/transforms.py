@@ -75,6 +75,11 @@ def maps_of(spectrum: Tensor, shape: Shape) -> Tensor:
     return ifft(resize(columns, shape), norm="forward")
 
 
+def signed(index: Tensor, length: int) -> Tensor:
+    """The cycles of the modes at some places of an FFT."""
+    return (index + length // 2) % length - length // 2
+
+
 def multiplicity(width: int, like: Tensor) -> Tensor:
     """How many modes of the full plane each column of a half plane stands for."""
     column = torch.arange(width // 2 + 1, device=like.device)
@@ -106,9 +111,10 @@ def unfolded(half: Tensor, shape: Shape, box: Shape) -> Tensor:
 
 
 @lru_cache(maxsize=32)
+@torch.inference_mode(False)
 def _mirror(shape: Shape, box: Shape, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """Where each mode, or its conjugate, lies in the half plane, and the factors of its real and imaginary parts."""
-    y, x = ((torch.arange(n, device=device) + n // 2) % n - n // 2 for n in box)
+    y, x = (signed(torch.arange(n, device=device), n) for n in box)
     sign = torch.where(x < 0, -1, 1).expand(box)
     index = sign * y[:, None] % shape[0] * (shape[1] // 2 + 1) + x.abs()
     return index.flatten(), torch.stack([sign.abs(), sign], -1).flatten(0, 1).to(dtype) / (shape[0] * shape[1])

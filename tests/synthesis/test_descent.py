@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import rosen
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from dustgen import DustgenError
-from dustgen.synthesis.descent import descend
+from dustgen import DustgenError, Maps, Model
+from dustgen.runtime import generator
+from dustgen.synthesis.descent import _LBFGS, descend
 
 
 def rosenbrock(x):
@@ -51,3 +53,33 @@ def test_the_last_step_is_like_any_other():
         outcome = descend(rosenbrock, starts(4), count, history=4)
         assert torch.equal(outcome.final, torch.stack(values[: count + 1]).amin(0))
         assert torch.allclose(outcome.final, rosenbrock(outcome.point))
+
+
+class HostTraffic(TorchDispatchMode):
+    """Lists the operations that would wait for a GPU or copy to it, and so cannot be part of a CUDA graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        name = operation.overloadpacket.__name__
+        if name in ("nonzero", "_local_scalar_dense") or (name == "lift_fresh" and args[0].ndim):
+            self.found.append(name)
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("model", ["default", "paper", "gaussian"])
+@pytest.mark.parametrize(("count", "fields"), [(1, "QU"), (1, "IQ"), (1, "IQU"), (3, "IQU")])
+def test_a_step_never_needs_the_host(bands, model, count, fields):
+    data = bands.data[:1, :count, ["IQU".index(field) for field in fields]]
+    objective = Model(Maps(data, fields="a,b" if fields == "IQ" else fields), model=model, device="cpu").objective
+    origin = objective.start([generator(0)], objective.target)
+
+    def loss(u):
+        return objective.loss(objective.measure(origin + objective.step(u)), objective.target)
+
+    state = _LBFGS(loss, torch.zeros(1, objective.variables), 3, 0, 0)
+    with HostTraffic() as traffic:
+        state.step()
+    assert not traffic.found

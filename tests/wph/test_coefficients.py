@@ -86,3 +86,24 @@ def test_zero_moduli_have_finite_gradients():
 def test_mistakes(arguments, message):
     with pytest.raises(DustgenError, match=message):
         coefficients(**arguments)
+
+
+@pytest.mark.parametrize("cross", [False, True])
+def test_gradient_of_shifted_moments_under_a_mask(cross):
+    x, y, push = (torch.tensor(rough((32, 32), seed), dtype=torch.float64) for seed in range(3))
+    weights = np.ones((32, 32)) * (np.arange(32) >= 12)
+
+    def total(x):
+        return coefficients(x, y if cross else None, weights=weights).values.abs().square().sum()
+
+    slope = (torch.autograd.grad(total(x.requires_grad_()), x)[0] * push).sum()
+    assert slope.item() == pytest.approx((total(x + 1e-7 * push) - total(x - 1e-7 * push)).item() / 2e-7, rel=1e-6)
+
+
+def test_gradients_still_work_after_inference_mode():
+    x = torch.tensor(rough((22, 26), 0))
+    with torch.inference_mode():
+        expected = coefficients(x, L=5).values
+    values = coefficients(x.requires_grad_(), L=5).values
+    values.abs().sum().backward()
+    assert torch.equal(values, expected) and x.grad.abs().max() > 0
