@@ -9,11 +9,11 @@ from dustgen.errors import DustgenError
 from dustgen.runtime import free_memory
 from dustgen.wph.wavelets import Shape
 
-BYTES_PER_VALUE = {"default": 750, "gaussian": 1200, "paper": 7000}
+BYTES_PER_VALUE = {"default": 650, "gaussian": 1200, "paper": 7000}
 """Peak memory for each pixel of each channel."""
-SECONDS_PER_VALUE = {"default": 3.3e-7, "gaussian": 2.4e-7, "paper": 3.9e-6}
+SECONDS_PER_VALUE = {"default": 2.8e-7, "gaussian": 2.4e-7, "paper": 3.9e-6}
 """One iteration for each pixel of each channel, on two CPU cores. A data-centre GPU is GPU_GAIN times faster."""
-GPU_GAIN = 120
+GPU_GAIN = 100
 BATCH_VALUES = {"cpu": 3 * 2**16, "cuda": 3 * 2**23}
 """A batch fills the cache of a CPU, or all the cores of a GPU. More gains nothing."""
 REPLAY_VALUES = 3 * 2**21
@@ -36,7 +36,7 @@ def estimate(model: str, channels: int, shape: Shape, iterations: int, device: t
     """The time and memory of one realisation in a batch."""
     values = channels * math.prod(shape)
     seconds = (iterations + 2) * values * SECONDS_PER_VALUE[model] / (GPU_GAIN if device.type == "cuda" else 1)
-    return Cost(seconds, values * (BYTES_PER_VALUE[model] + 4 * channels), device)
+    return Cost(seconds, values * (BYTES_PER_VALUE[model] + 6 * channels), device)
 
 
 def check_fits(cost: Cost) -> None:
