@@ -12,8 +12,9 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.fft import ifft, irfft, rfft2
 
+from dustgen.maps.fourier import wavenumbers
 from dustgen.wph.transforms import multiplicity, signed
-from dustgen.wph.wavelets import PEAK, Shape, frequencies
+from dustgen.wph.wavelets import PEAK, Shape
 
 REACH = 1.96 * PEAK
 """Beyond REACH / 2**j radians per pixel, the wavelets of octave j are under 10⁻⁵ of their peak."""
@@ -32,8 +33,7 @@ class Modes(NamedTuple):
 
 def nested_discs(shape: Shape, octaves: range, device: torch.device) -> list[Modes]:
     """The modes within reach of each octave."""
-    ky, kx = frequencies(shape, shape, device)
-    k = torch.hypot(ky, kx[:, : shape[1] // 2 + 1]).flatten()
+    k = wavenumbers(shape, half=True, device=device).flatten()
     inside = [k < REACH / 2**j for j in octaves]
     order = torch.stack(inside).sum(0).argsort(descending=True, stable=True)
     y, x = signed(order // (shape[1] // 2 + 1), shape[0]), order % (shape[1] // 2 + 1)
