@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.fft import ifft, irfft, rfft2
 
 from dustgen.maps.fourier import wavenumbers
+from dustgen.wph.operation import Operation
 from dustgen.wph.transforms import multiplicity, signed
 from dustgen.wph.wavelets import PEAK, Shape
 
@@ -68,7 +68,7 @@ class DiscTransform:
         return _DiscTransform.apply(maps, self)
 
 
-class _DiscTransform(Function):
+class _DiscTransform(Operation):
     @staticmethod
     def forward(ctx: Any, maps: Tensor, disc: DiscTransform) -> Tensor:
         ctx.disc = disc
@@ -82,7 +82,7 @@ class _DiscTransform(Function):
         return irfft(columns, disc.grid[1], norm="forward"), None
 
 
-class _Banded(Function):
+class _Banded(Operation):
     @staticmethod
     def forward(
         ctx: Any, linear: Tensor, directions: Tensor, moduli: Tensor, band: Tensor, sectors: Tensor

@@ -1,5 +1,6 @@
 """The filtered fields of a batch of maps and their phase harmonics, each transformed once."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -78,6 +79,7 @@ class Fields:
         self._maps = [to_modes(x)[:, :, None]]
         self._spectra: dict[tuple[Field, int], Tensor] = {}
         self._pixels: dict[Field, Tensor] = {}
+        self._harmonics: Iterator[tuple[Field, Tensor]] = iter(())
 
     def level(self, *fields: Field) -> int:
         """The coarsest octave whose support holds the product of some fields. Weights spread every field."""
@@ -105,6 +107,12 @@ class Fields:
             return torch.cat([self.spread(Field(j, field.p)) for j in field.octaves], 2)
         return self.spectrum(field, self.level(field)).flatten(-2)[..., 1:].norm(dim=-1)
 
+    def forget(self, j: int) -> None:
+        """Free the spectra that only the moments of octave j use. They are made again if they are asked for."""
+        for field, level in list(self._spectra):
+            if field.j == j and (field.p > 1 or level == HALF_PLANE):
+                del self._spectra[field, level]
+
     def _transform(self, field: Field, level: int) -> Tensor:
         if field.conjugate:
             plain = self.spectrum(field._replace(conjugate=False), level)
@@ -119,8 +127,8 @@ class Fields:
         if level > self.level(field._replace(p=1)):
             return resize(self.spectrum(field, level - 1), box)
         if field.finer:
-            parts = [field._replace(j=field.j - 1)] * (field.j > 1) + [Field(field.j - 1, 0)]
-            return torch.cat([self.spectrum(part, level) for part in parts], 2)
+            last = self.spectrum(Field(field.j - 1, 0), level)
+            return torch.cat([self.spectrum(field._replace(j=field.j - 1), level), last], 2) if field.j > 1 else last
         return unfolded(self.spectrum(field, HALF_PLANE), self.shape, box)
 
     def _half_plane(self, field: Field) -> Tensor:
@@ -139,17 +147,23 @@ class Fields:
         return maps * _filters(self.shape, box, field, self.L, self.directions, maps.dtype, maps.device)
 
     def _values(self, field: Field) -> Tensor:
-        linear = field._replace(p=1)
-        if field.p > 1:
-            if field not in self._pixels:
-                found = harmonics(self._values(linear), self._values(field._replace(p=0)), field.j)
-                self._pixels |= {field._replace(p=2 ** (index + 1)): values for index, values in enumerate(found)}
-            return self._pixels.pop(field)
-        if field not in self._pixels and field.p == 0:
-            self._pixels[field] = modulus(self._values(linear))
-        elif field not in self._pixels:
-            level = self.level(field)
-            spectrum = self.spectrum(field, level) if self.weights is None else self._filtered(field, level)
-            values = maps_of(spectrum, self.shape)
-            self._pixels[field] = values.real.contiguous() if field.low and self.directions == self.L else values
+        if field.p != 1 and field.j > 0 and not field.low:
+            return self._harmonic(field)
+        if field not in self._pixels:
+            self._pixels[field] = self._linear(field) if field.p == 1 else modulus(self._values(field._replace(p=1)))
         return self._pixels[field]
+
+    def _linear(self, field: Field) -> Tensor:
+        level = self.level(field)
+        spectrum = self.spectrum(field, level) if self.weights is None else self._filtered(field, level)
+        values = maps_of(spectrum, self.shape)
+        return values.real.contiguous() if field.low and self.directions == self.L else values
+
+    def _harmonic(self, field: Field) -> Tensor:
+        """Harmonics are not kept. Those of an octave cost least in rising order, each from the one before."""
+        for made, values in self._harmonics:
+            if made == field:
+                return values
+        series = [Field(field.j, p) for p in (0, *(2 << index for index in range(field.j)))]
+        self._harmonics = zip(series, harmonics(self._values(Field(field.j, 1)), field.j), strict=True)
+        return self._harmonic(field)

@@ -1,11 +1,13 @@
 """The moduli and phase harmonics of complex fields, each with a hand-written adjoint where autograd's is slow."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.autograd.function import once_differentiable
+
+from dustgen.wph.operation import Operation
 
 TINY = 1e-18
 """Moduli are taken to be at least this when dividing by them; inputs are of order 1."""
@@ -25,7 +27,7 @@ def _scaled(z: Tensor, factor: Tensor) -> Tensor:
     return z * factor if z.is_cuda else factor.to(z.dtype).mul_(z)
 
 
-class _Modulus(Function):
+class _Modulus(Operation):
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
         size = _size(z)
@@ -44,7 +46,7 @@ def modulus(z: Tensor) -> Tensor:
     return _Modulus.apply(z) if z.is_complex() else z.abs()
 
 
-class _SquaredModulus(Function):
+class _SquaredModulus(Operation):
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> Tensor:
         ctx.save_for_backward(z)
@@ -61,38 +63,48 @@ def squared_modulus(z: Tensor) -> Tensor:
     return _SquaredModulus.apply(z)
 
 
-class _Harmonics(Function):
+def _polar(z: Tensor) -> tuple[Tensor, Tensor]:
+    size = _size(z)
+    return size, _scaled(z, size.reciprocal())
+
+
+def _doublings(z: Tensor, size: Tensor, phase: Tensor, count: int) -> Iterator[Tensor]:
+    yield size
+    for index in range(count):
+        if index:
+            phase = phase * phase if index == 1 else phase.mul_(phase)
+        z = z * phase
+        yield z
+
+
+class _Harmonics(Operation):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, size: Tensor, count: int) -> tuple[Tensor, ...]:
-        phase = _scaled(z, size.reciprocal())
-        found, turn = [z * phase], phase
-        for _ in range(1, count):
-            turn = turn * turn if turn is phase else turn.mul_(turn)
-            found.append(found[-1] * turn)
+    def forward(ctx: Any, z: Tensor, count: int) -> tuple[Tensor, ...]:
+        size, phase = _polar(z)
         ctx.save_for_backward(phase)
-        return tuple(found)
+        return tuple(_doublings(z, size, phase, count))
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_size: Tensor, *grads: Tensor) -> tuple[Tensor, None]:
         (phase,) = ctx.saved_tensors
         back, turned = phase.conj_physical(), torch.empty_like(phase)
-        total = torch.zeros_like(phase)
+        total = torch.empty_like(phase).copy_(grad_size)
         parts, sums = (torch.view_as_real(x).flatten(-2) for x in (turned, total))
-        is_angle = torch.arange(parts.shape[-1], device=phase.device).remainder(2).to(parts.dtype)
-        for index, grad in enumerate(grads):
+        gains, doubling = parts.new_ones(parts.shape[-1]), 1 + torch.arange(parts.shape[-1], device=parts.device) % 2
+        for grad in grads:
             # Turned back, a gradient's real part changes the modulus, and its imaginary part p times the angle.
             torch.mul(grad, back.mul_(back), out=turned)
-            sums.addcmul_(parts, 1 + is_angle * (2 ** (index + 1) - 1))
-        return total.mul_(phase), None, None
+            sums.addcmul_(parts, gains.mul_(doubling))
+        return total.mul_(phase), None
 
 
-def harmonics(z: Tensor, size: Tensor, count: int) -> tuple[Tensor, ...]:
-    """|z| e^(ip arg z) for p = 2, 4, ..., 2**count, by squaring the phase. `size` is |z|."""
-    return _Harmonics.apply(z, size.detach(), count)
+def harmonics(z: Tensor, count: int) -> Iterator[Tensor]:
+    """|z|, then |z| e^(ip arg z) for p = 2, 4, ..., 2**count. Without a gradient each is made when it is asked for."""
+    return iter(_Harmonics.apply(z, count)) if z.requires_grad else _doublings(z, *_polar(z), count)
 
 
-class _ModulusNorms(Function):
+class _ModulusNorms(Operation):
     @staticmethod
     def forward(ctx: Any, z: Tensor) -> tuple[Tensor, Tensor]:
         size = _size(z)

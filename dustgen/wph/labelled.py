@@ -62,7 +62,7 @@ def coefficients(
     size = stack.detach().abs().amax((-2, -1), keepdim=True)
     size = torch.where(size > 0, size, 1)
     share = None if weights is None else _as_weights(weights, stack)
-    values = moments(Fields(stack / size, L, None if share is None else lambda j, grid: share))
+    values = moments(Fields(stack / size, L, None if share is None else lambda j, grid: share), last=True)
     return Coefficients((values * size[:, 0] * size[:, -1]).reshape(*batch, -1), labels)
 
 

@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import product
+from itertools import groupby, product
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,17 @@ class Block(NamedTuple):
     first: Field
     second: Field
     reach: int | None
+
+
+class _Selection(NamedTuple):
+    """How coefficients come from the results of all blocks, which hold sums under a cosine and a sine along y.
+
+    `places` is (cosine or sine, channel or pair, label). The sine counts `turns` times: i, -i or 0.
+    """
+
+    places: Tensor
+    turns: Tensor
+    is_real: Tensor
 
 
 class Moments:
@@ -53,11 +64,20 @@ class Moments:
         for block in self.blocks:
             starts[block], total = total, total + math.prod(self._sizes(block))
         places = [self._place(label, block, starts[block]) for label, block in zip(self.labels, owners, strict=True)]
-        self._index = torch.tensor(places).T
+        heights = torch.tensor([shift(label.t2, label.n, label.a, L)[0] for label in self.labels])
+        is_real = torch.tensor([label.p1 == label.p2 == 0 for label in self.labels])
+        self._selection = _Selection(torch.tensor(places).permute(2, 1, 0), 1j * heights.sign(), is_real)
 
-    def __call__(self, fields: Fields) -> Tensor:
-        """The coefficients, with axes (batch, channel or pair, label)."""
-        return self._select([self._covariances(fields, block) for block in self.blocks])
+    def __call__(self, fields: Fields, *, last: bool = False) -> Tensor:
+        """The coefficients, with axes (batch, channel or pair, label). `last` frees the fields as they are used up."""
+        results = []
+        for j, blocks in groupby(self.blocks, lambda block: _source(block).j):
+            results += [self._covariances(fields, block) for block in blocks]
+            if last:
+                fields.forget(j)
+        cosine, sine = self._select(results).unbind(1)
+        values = cosine + self._selection.turns * sine
+        return torch.complex(values.real, values.imag.masked_fill(self._selection.is_real, 0))
 
     def spreads(self, fields: Fields) -> Tensor:
         """The product of the standard deviations of the two fields of each coefficient."""
@@ -69,12 +89,12 @@ class Moments:
                 products.append((a * b).flatten(2)[..., None, None].expand(-1, *self._sizes(block)))
             else:
                 products.append(a.flatten(1)[:, :, None] * b.flatten(1)[:, None])
-        return self._select(products)
+        return self._select(products)[:, 0]
 
     def _select(self, blocks: list[Tensor]) -> Tensor:
         with torch.inference_mode(False):
-            self._index = self._index.to(blocks[0].device)
-        return torch.cat([block.flatten(1) for block in blocks], 1)[:, self._index]
+            self._selection = _Selection(*(table.to(blocks[0].device) for table in self._selection))
+        return torch.cat([block.flatten(1) for block in blocks], 1)[:, self._selection.places]
 
     def _covariances(self, fields: Fields, block: Block) -> Tensor:
         first, second, reach = block
@@ -86,8 +106,7 @@ class Moments:
             return all_dots(a, b)
         if reach == 0:
             return dot(*self._paired(a, b))
-        sums = shifted_sums(*self._paired(a, b), *_shift_phases(fields.shape, level, self.L, reach, a.dtype, a.device))
-        return sums.real if level == HALF_PLANE else sums
+        return shifted_sums(*self._paired(a, b), *_shift_waves(fields.shape, level, self.L, reach, a.dtype, a.device))
 
     def _paired(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Two fields (batch, channel, row, ...) with axes that broadcast, pair by pair and direction by direction."""
@@ -106,18 +125,19 @@ class Moments:
         count = len(_offsets(self.L, block.reach))
         return self.channels if self.pairs is None else len(self.pairs), max(first, second), count, count
 
-    def _place(self, label: Label, block: Block, start: int) -> list[int]:
-        """Where a coefficient lies among the results of all blocks, for each channel or pair."""
+    def _place(self, label: Label, block: Block, start: int) -> list[list[int]]:
+        """Where a coefficient's cosine and sine sums lie among the results of all blocks, for each channel or pair."""
         pairs = self.pairs or [(c, c) for c in range(self.channels)]
         first = block.first.row(label.j1, label.t1, self.directions)
         second = block.second.row(label.j2, label.t1 if label.pseudo else label.t2, self.directions)
         if block.reach is None:
-            places = [(a, first, b, second) for a, b in pairs]
+            places = [[(a, first, b, second)] * 2 for a, b in pairs]
         else:
-            y, x = (_offsets(self.L, block.reach).index(d) for d in shift(label.t2, label.n, label.a, self.L))
-            places = [(pair, max(first, second), y, x) for pair in range(len(pairs))]
+            (y, x), index = shift(label.t2, label.n, label.a, self.L), _offsets(self.L, block.reach).index
+            rows, column = (index(-abs(y)), index(abs(y))), index(x)
+            places = [[(pair, max(first, second), row, column) for row in rows] for pair in range(len(pairs))]
         _, n1, n2, n3 = self._sizes(block)
-        return [start + ((i0 * n1 + i1) * n2 + i2) * n3 + i3 for i0, i1, i2, i3 in places]
+        return [[start + ((i0 * n1 + i1) * n2 + i2) * n3 + i3 for i0, i1, i2, i3 in both] for both in places]
 
 
 def _channels(x: Tensor, chosen: Sequence[int]) -> Tensor:
@@ -139,9 +159,14 @@ def _owners(labels: list[Label], J: int, *, every_pair: bool) -> list[Block]:
     return owners
 
 
+def _source(block: Block) -> Field:
+    """The field of a block that has to be made from pixels."""
+    return block.first if block.second.p == 1 else block.second
+
+
 def _turn(block: Block) -> tuple[bool, int, int]:
-    """Blocks are taken in the order of the field that has to be made from pixels, while that is in the cache."""
-    source = block.first if block.second.p == 1 else block.second
+    """Blocks are taken in the order of their sources, while those are in the cache."""
+    source = _source(block)
     return source.low, source.j, source.p
 
 
@@ -163,17 +188,15 @@ def _offsets(L: int, reach: int) -> list[int]:
 
 @lru_cache(maxsize=256)
 @torch.inference_mode(False)
-def _shift_phases(
+def _shift_waves(
     shape: Shape, level: int, L: int, reach: int, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, ...]:
-    """The last three arguments of `shifted_sums`. Opposite offsets share a cosine and a sine."""
+) -> tuple[Tensor, Tensor]:
+    """e^(ikτ) along y and along x. Along y it is real: the cosine at offset -d, and the sine at offset d."""
     offsets = torch.tensor(_offsets(L, reach), device=device)
     ky, kx = frequencies(shape, support(shape, level), device)
     along_x = torch.exp(1j * kx.T * offsets)
     if level == HALF_PLANE:
         along_x = along_x[: shape[1] // 2 + 1] * multiplicity(shape[1], kx)[:, None] / math.prod(shape) ** 2
     angles = offsets[:, None] * ky.T
-    waves = torch.where(offsets[:, None] > 0, angles.sin(), angles.cos())
-    cosine, sine = (offsets == side * offsets[:, None].abs() for side in (-1, 1))
-    pairing = cosine + 1j * sine * offsets[:, None].sign()
-    return waves.to(dtype.to_real()), pairing.to(dtype), along_x.to(dtype)
+    along_y = torch.where(offsets[:, None] > 0, angles.sin(), angles.cos())
+    return along_y.to(dtype.to_real()), along_x.to(dtype)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.autograd.function import once_differentiable
+
+from dustgen.wph.operation import Operation
 
 CHUNK = 1024
 
@@ -15,40 +15,35 @@ def _conjugate_product(a: Tensor, b: Tensor) -> Tensor:
     return b.conj_physical().mul_(a) if b.numel() >= a.numel() else a * b.conj()
 
 
-class _Shifted(Function):
+class _Shifted(Operation):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, waves: Tensor, pairing: Tensor, along_x: Tensor) -> Tensor:
-        product = _conjugate_product(a, b)
-        ctx.same, ctx.shape = a is b, product.shape
-        ctx.save_for_backward(a, b, waves, pairing, along_x)
-        rows = _left_product(waves, product.flatten(0, -3))
-        return _left_product(pairing, rows @ along_x).view(len(a), -1)
+    def forward(ctx: Any, a: Tensor, b: Tensor, along_y: Tensor, along_x: Tensor) -> Tensor:
+        ctx.same = a is b
+        ctx.save_for_backward(a, b, along_y, along_x)
+        return _real_product(along_y, _conjugate_product(a, b)) @ along_x
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b, waves, pairing, along_x = ctx.saved_tensors
-        rows = _left_product(pairing.mH, grad.reshape(-1, *pairing.shape)) @ along_x.mH
-        plane = _left_product(waves.T, rows + rows.conj() if ctx.same else rows).view(ctx.shape)
+        a, b, along_y, along_x = ctx.saved_tensors
+        rows = grad @ along_x.mH
+        plane = _real_product(along_y.T, rows + rows.conj() if ctx.same else rows)
         if ctx.same:
-            return plane.mul_(a), None, None, None, None
-        return plane * b, plane.conj_physical_().mul_(a), None, None, None
+            return plane.mul_(a), None, None, None
+        return plane * b, plane.conj_physical_().mul_(a), None, None
 
 
-def _left_product(matrix: Tensor, z: Tensor) -> Tensor:
-    """A matrix times each of some complex ones. A real matrix takes half the work."""
-    return torch.bmm(matrix.expand(z.shape[0], -1, -1), z.view(matrix.dtype)).view(z.dtype)
+def _real_product(matrix: Tensor, z: Tensor) -> Tensor:
+    """A real matrix times each of some complex ones, which takes half the work of a complex matrix."""
+    return (matrix @ z.view(matrix.dtype)).view(z.dtype)
 
 
-def shifted_sums(a: Tensor, b: Tensor, waves: Tensor, pairing: Tensor, along_x: Tensor) -> Tensor:
-    """Σ a b* e^(ikτ) over the modes, as (batch, ..., offset, offset) with all axes but the first joined.
-
-    e^(ikτ) is `along_x`, (mode, offset), along x. Along y it is `pairing @ waves`, of real cosines and sines.
-    """
-    return _Shifted.apply(a, b, waves, pairing, along_x)
+def shifted_sums(a: Tensor, b: Tensor, along_y: Tensor, along_x: Tensor) -> Tensor:
+    """`along_y @ (a b*) @ along_x` over the last two axes, where `along_y` is real."""
+    return _Shifted.apply(a, b, along_y, along_x)
 
 
-class _Dot(Function):
+class _Dot(Operation):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.save_for_backward(a, b)
@@ -67,7 +62,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     return _Dot.apply(a, b) if a.is_complex() and b.is_complex() else (a * b.conj()).sum((-2, -1))
 
 
-class _AllDots(Function):
+class _AllDots(Operation):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
         ctx.save_for_backward(a, b)
@@ -103,7 +98,7 @@ def _chunks(rows: Tensor, length: int) -> Tensor:
     return rows[..., :length].unflatten(-1, (-1, CHUNK)).transpose(-2, -3).contiguous()
 
 
-class _Gram(Function):
+class _Gram(Operation):
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
         ctx.save_for_backward(rows)

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.fft import fft, fft2, ifft, ifft2, irfft2, rfft2
 
 from dustgen.maps.fourier import to_modes, to_pixels
+from dustgen.wph.operation import Operation
 from dustgen.wph.wavelets import Shape
 
 NARROW = 3
@@ -25,7 +25,7 @@ def resize(spectrum: Tensor, box: Shape, *, half: bool = False) -> Tensor:
     return spectrum if spectrum.shape[-2:] == size else _Resize.apply(spectrum, size, half)
 
 
-class _Resize(Function):
+class _Resize(Operation):
     @staticmethod
     def forward(ctx: Any, spectrum: Tensor, size: Shape, half: bool) -> Tensor:
         ctx.back = (tuple(spectrum.shape[-2:]), half)
@@ -91,7 +91,7 @@ def half_transform(x: Tensor) -> Tensor:
     return _HalfSpectrum.apply(x)
 
 
-class _HalfSpectrum(Function):
+class _HalfSpectrum(Operation):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.shape = x.shape[-2:]
@@ -120,7 +120,7 @@ def _mirror(shape: Shape, box: Shape, dtype: torch.dtype, device: torch.device) 
     return index.flatten(), torch.stack([sign.abs(), sign], -1).flatten(0, 1).to(dtype) / (shape[0] * shape[1])
 
 
-class _Convolution(Function):
+class _Convolution(Operation):
     @staticmethod
     def forward(ctx: Any, spectrum: Tensor, filters: Tensor) -> Tensor:
         ctx.filters, ctx.shared = filters, spectrum.shape[-3] == 1

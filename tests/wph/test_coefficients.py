@@ -4,6 +4,8 @@ import torch
 
 from dustgen import DustgenError
 from dustgen.wph import coefficients
+from dustgen.wph.fields import Field, Fields
+from dustgen.wph.moments import Moments
 
 
 def rough(shape, seed, is_complex=False):
@@ -107,3 +109,13 @@ def test_gradients_still_work_after_inference_mode():
     values = coefficients(x.requires_grad_(), L=5).values
     values.abs().sum().backward()
     assert torch.equal(values, expected) and x.grad.abs().max() > 0
+
+
+@pytest.mark.parametrize("pairs", [None, ((0, 1),)])
+def test_fields_that_were_freed_or_skipped_are_made_again(pairs):
+    x = torch.tensor(np.stack([rough((32, 40), seed) for seed in range(2)]))[None]
+    moments, fields = Moments(4, 4, 2, 2, pairs), Fields(x, 4)
+    expected = moments(Fields(x, 4))
+    fields.pixels(Field(3, 4))
+    for _ in range(2):
+        assert torch.equal(moments(fields, last=True), expected)

@@ -4,7 +4,7 @@ import torch
 from torch.autograd import gradcheck
 
 from dustgen.wph.bands import DiscTransform, band_rows, nested_discs
-from dustgen.wph.harmonics import modulus_norms
+from dustgen.wph.harmonics import harmonics, modulus_norms
 from dustgen.wph.transforms import box_of, half_transform, maps_of, unfolded
 from dustgen.wph.wavelets import bump
 
@@ -58,3 +58,15 @@ def test_adjoint_of_the_band_rows(longer):
 
 def test_adjoint_of_the_norms():
     assert gradcheck(modulus_norms, noise(2, 4, 5, dtype=torch.complex128).requires_grad_())
+
+
+@pytest.mark.parametrize("gradient", [False, True])
+def test_harmonics_are_numpy_s(gradient):
+    z = noise(2, 4, 5, dtype=torch.complex128)
+    expected = [abs(z.numpy()) * np.exp(1j * p * np.angle(z.numpy())) for p in (0, 2, 4, 8)]
+    found = list(harmonics(z.requires_grad_(gradient), 3))
+    assert np.allclose([values.detach().numpy() for values in found], expected)
+
+
+def test_adjoint_of_the_harmonics():
+    assert gradcheck(lambda z: tuple(harmonics(z, 3)), noise(2, 3, 4, dtype=torch.complex128).requires_grad_())
