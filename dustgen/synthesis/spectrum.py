@@ -97,6 +97,10 @@ class Colour:
         beyond = (wavenumbers(shape, half=True, device=self.device) / self.highest - 1) / (ROLL_OFF - 1)
         return (0.5 + 0.5 * torch.cos(math.pi * beyond.clamp(0, 1))).float()
 
+    def whitening(self, shape: Shape, count: int) -> Tensor:
+        """What gives the first channels unit isotropic power on the resolved scales, and none beyond."""
+        return self.window(shape) / self.amplitude(shape)[:count]
+
     def root(self, shape: Shape, count: int) -> Tensor:
         """A square root of C(k) of the first channels, (channel, channel, y, x), which colours unit white noise."""
         root = matrix_power(self.covariance[:, :count, :count], 0.5)

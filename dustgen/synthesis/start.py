@@ -47,7 +47,7 @@ class Start:
 
     @cached_property
     def _whitening(self) -> Tensor:
-        return self.colour.window(self.shape) / self.colour.amplitude(self.shape)[: len(self.example)]
+        return self.colour.whitening(self.shape, len(self.example))
 
     def _white(self, streams: Sequence[Generator]) -> Tensor:
         noise = white_noise(streams, len(self.example), self.shape, self.example.device)

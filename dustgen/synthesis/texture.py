@@ -69,7 +69,7 @@ def _measure(maps: Tensor, colour: Colour, width: float) -> Tensor:
     """The logarithm of the local rms of each whitened map, and then the local cos 2φ and sin 2φ of all their power."""
     shape = (maps.shape[-2], maps.shape[-1])
     k = wavenumbers(shape, half=True, device=maps.device).float()
-    modes = rfft2(maps) * (colour.window(shape) * (k > 0) / colour.amplitude(shape)[: len(maps)])
+    modes = rfft2(maps) * (colour.whitening(shape, len(maps)) * (k > 0))
     white = irfft2(modes, s=shape)
     turned = [(white * irfft2(modes * q, s=shape)).mean(0, keepdim=True) for q in _quadrupoles(shape, maps.device)]
     local = irfft2(rfft2(torch.cat([white.square(), *turned])) * torch.exp(-0.5 * (k * width).square()), s=shape)
