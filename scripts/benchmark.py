@@ -142,8 +142,10 @@ def coefficients(args):
         # The engines take turns, so that both meet the same load on the machine.
         rounds = [[typical(lambda e=e: work(e), n) for e, n in zip(engines, (1, 9), strict=True)] for _ in range(5)]
         slow, fast = np.median(rounds, 0)
+        each = sorted(a / b for a, b in rounds)
+        measured = f"{fast * 1e3:.0f} ms, {slow / fast:.0f} times PyWPH (rounds: {each[0]:.0f} to {each[-1]:.0f})"
         case = f"wph.coefficients of 256², {'with' if gradient else 'no'} gradient"
-        report(case, f"{fast * 1e3:.0f} ms, {slow / fast:.0f} times PyWPH", "40 times" * (args.device == "cpu"))
+        report(case, measured, "40 times" * (args.device == "cpu"))
 
 
 def peak_memory(side, batch, device):
@@ -169,20 +171,18 @@ def memory(args):
 
 def growth(args):
     """The time of an iteration for each pixel, at the usual batch."""
-    cost = {}
+    cost, usual = {}, 512 if args.device == "cuda" else 256
     for side in (256, 509, 512, 558, 1024, 2048):
         model, marks = dustgen.Model(rough_sky(side), scatter="none", iterations=8, device=args.device), []
         n = model.batch_size()
         model.sample(n, seed=0, progress=lambda *_, marks=marks: marks.append(timed(time.perf_counter)[1]))
         cost[side] = statistics.median(np.diff(marks)) / (n * side**2)
+        if side == usual:
+            distance = cost[side] * side**2 / fft_floor(side, args.device)
     report("ns for each pixel and iteration", ", ".join(f"{side}²: {1e9 * t:.3g}" for side, t in cost.items()))
     report("2048² over 256²", f"{cost[2048] / cost[256]:.2f}", "2")
     report("509² and 558² over 512²", f"{cost[509] / cost[512]:.2f}, {cost[558] / cost[512]:.2f}", "1.5")
-    side = 512 if args.device == "cuda" else 256
-    report(
-        f"an iteration at {side}² over its wavelet FFTs alone",
-        f"{cost[side] * side**2 / fft_floor(side, args.device):.1f}",
-    )
+    report(f"an iteration at {usual}² over its wavelet FFTs alone", f"{distance:.1f}")
 
 
 def fft_floor(side, device):
