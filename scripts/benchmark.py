@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ import torch
 from reference import EVALUATIONS_PER_ITERATION, FREQS, SCORES, Reference, describe
 
 import dustgen
-from dustgen.runtime import pick_device
+from dustgen.runtime import pick_device, reused_memory
 from dustgen.validation.scores import error_ratio, scores
 
 PARTS = ("speed", "large", "bands", "single", "coefficients", "memory", "growth")
@@ -38,6 +39,12 @@ def timed(work):
 def typical(work, repeats=5):
     work()
     return statistics.median(timed(work)[0] for _ in range(repeats))
+
+
+def afresh(work, *arguments):
+    """In a process of its own: a heap left by earlier work hides peaks of memory, and spares PyWPH its page faults."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 def report(case, measured, target=""):
@@ -62,24 +69,29 @@ def rough_sky(side):
     return dustgen.Maps(x.astype(np.float32), fields="IQU", periodic=True)
 
 
-def reference_seconds(name, example, args):
-    if args.no_reference:
-        return float("nan")
-    reference = Reference(example, args.device)
+def reference_seconds(name, args):
+    reference = Reference(load(name, args), args.device)
     if args.device == "cuda":
         seconds, loss = timed(reference.run)
         report(f"{name}: the reference, one whole run", f"{seconds:.0f} s, final loss {loss:.2g}")
         return seconds
-    each = min(timed(lambda: reference.evaluate(reference.start()))[0] for _ in range(2))
-    seconds = each * reference.iterations * EVALUATIONS_PER_ITERATION
-    report(f"{name}: the reference, extrapolated from {each:.1f} s a step", f"{seconds:.0f} s")
+
+    def extrapolated(case):
+        each = min(timed(lambda: reference.evaluate(reference.start()))[0] for _ in range(2))
+        seconds = each * reference.iterations * EVALUATIONS_PER_ITERATION
+        report(f"{name}: {case}", f"{seconds:.0f} s, extrapolated from {each:.1f} s a step")
+        return seconds
+
+    seconds = extrapolated("the reference")
+    with reused_memory():
+        extrapolated("the same with dustgen's reuse of memory")
     return seconds
 
 
 def synthesis(name, args, default_target=""):
     """Times include measuring the example, and bringing the realisations back to memory."""
     example = load(name, args)
-    slow = reference_seconds(name, example, args)
+    slow = float("nan") if args.no_reference else afresh(reference_seconds, name, args)
     n = 64 if args.device == "cuda" else 8
 
     def run(**settings):
@@ -131,25 +143,34 @@ def coefficients(args):
     import pywph
 
     x = torch.tensor(load("ieb_256", args).data[0, 0, 1], device=args.device)
-    theirs = pywph.WPHOp(256, 256, 7, L=4, dn=4, device=0 if args.device == "cuda" else "cpu")
-    engines = theirs, lambda x: dustgen.wph.coefficients(x, J=7).values
-    for gradient in (False, True):
+    cpu = args.device == "cpu"
+    theirs = pywph.WPHOp(256, 256, 7, L=4, dn=4, device="cpu" if cpu else 0)
+    cases, fast = {"no gradient": False, "with gradient": True}, {}
 
-        def work(engine, gradient=gradient):
+    def ours(x):
+        return dustgen.wph.coefficients(x, J=7).values
+
+    def seconds(engine, gradient, repeats):
+        def work():
             values = engine(x.clone().requires_grad_(gradient))
             return values.abs().square().sum().backward() if gradient else values
 
+        return typical(work, repeats)
+
+    for case, gradient in cases.items():
         # The engines take turns, so that both meet the same load on the machine.
-        rounds = [[typical(lambda e=e: work(e), n) for e, n in zip(engines, (1, 9), strict=True)] for _ in range(5)]
-        slow, fast = np.median(rounds, 0)
-        each = sorted(a / b for a, b in rounds)
-        measured = f"{fast * 1e3:.0f} ms, {slow / fast:.0f} times PyWPH (rounds: {each[0]:.0f} to {each[-1]:.0f})"
-        case = f"wph.coefficients of 256², {'with' if gradient else 'no'} gradient"
-        report(case, measured, "40 times" * (args.device == "cpu"))
+        rounds = [(seconds(theirs, gradient, 1), seconds(ours, gradient, 9)) for _ in range(5)]
+        (slow, fast[case]), each = np.median(rounds, 0), sorted(a / b for a, b in rounds)
+        gain = f"{slow / fast[case]:.0f} times PyWPH (rounds: {each[0]:.0f} to {each[-1]:.0f})"
+        report(f"wph.coefficients of 256², {case}", f"{fast[case] * 1e3:.0f} ms, {gain}", "40 times" * cpu)
+    if cpu:
+        with reused_memory():
+            gains = [f"{seconds(theirs, gradient, 3) / fast[case]:.0f}" for case, gradient in cases.items()]
+        report("the same, if PyWPH has dustgen's reuse of memory", f"{' and '.join(gains)} times")
 
 
 def peak_memory(side, batch, device):
-    """Bytes for each realisation of a batch, in a process of its own. The heap grows a little with the iterations."""
+    """Bytes for each realisation of a batch. The heap grows a little with the iterations."""
     example = rough_sky(side)
     dustgen.Model(rough_sky(32), iterations=1, device=device).sample(seed=0)
     before = resident_peak()
@@ -164,14 +185,14 @@ def resident_peak():
 
 def memory(args):
     for side, batch, target in ((512, 16 if args.device == "cuda" else 1, "0.5 GB"), (2048, 1, "12 GB")):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            size = pool.apply(peak_memory, (side, batch, args.device))
+        size = afresh(peak_memory, side, batch, args.device)
         report(f"memory for each 3×{side}², in a batch of {batch}", f"{size / 1e9:.2f} GB", target)
 
 
 def growth(args):
-    """The time of an iteration for each pixel, at the usual batch."""
+    """The time of an iteration for each pixel, at the usual batch, after one run to warm up."""
     cost, usual = {}, 512 if args.device == "cuda" else 256
+    dustgen.Model(rough_sky(256), device=args.device).sample(seed=0)
     for side in (256, 509, 512, 558, 1024, 2048):
         model, marks = dustgen.Model(rough_sky(side), scatter="none", iterations=8, device=args.device), []
         n = model.batch_size()
@@ -209,9 +230,9 @@ def main():
     args = parser.parse_args()
     args.device = pick_device(args.device).type
     where = torch.cuda.get_device_name() if args.device == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"dustgen {dustgen.__version__}, torch {torch.__version__}, {where}")
+    print(f"dustgen {dustgen.__version__}, torch {torch.__version__}, {where}", flush=True)
     for part in args.only:
-        globals()[part](args)
+        afresh(globals()[part], args)
 
 
 if __name__ == "__main__":
