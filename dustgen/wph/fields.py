@@ -1,7 +1,8 @@
-"""The filtered fields of a batch of maps and their phase harmonics, each transformed once."""
+"""The filtered fields of a batch of maps and their phase harmonics, transformed once and shared between moments."""
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 import torch
@@ -79,7 +80,8 @@ class Fields:
         self._maps = [to_modes(x)[:, :, None]]
         self._spectra: dict[tuple[Field, int], Tensor] = {}
         self._pixels: dict[Field, Tensor] = {}
-        self._harmonics: Iterator[tuple[Field, Tensor]] = iter(())
+        self._awaited: list[Field] = []
+        self._harmonics: Iterator[Tensor] = iter(())
 
     def level(self, *fields: Field) -> int:
         """The coarsest octave whose support holds the product of some fields. Weights spread every field."""
@@ -160,10 +162,10 @@ class Fields:
         return values.real.contiguous() if field.low and self.directions == self.L else values
 
     def _harmonic(self, field: Field) -> Tensor:
-        """Harmonics are not kept. Those of an octave cost least in rising order, each from the one before."""
-        for made, values in self._harmonics:
-            if made == field:
-                return values
-        series = [Field(field.j, p) for p in (0, *(2 << index for index in range(field.j)))]
-        self._harmonics = zip(series, harmonics(self._values(Field(field.j, 1)), field.j), strict=True)
-        return self._harmonic(field)
+        """An octave's modulus and harmonics are handed over once. In rising order, each comes from the one before."""
+        if field not in self._awaited:
+            self._awaited = [Field(field.j, p) for p in (0, *(2 << index for index in range(field.j)))]
+            self._harmonics = harmonics(self._values(Field(field.j, 1)), field.j)
+        skipped = self._awaited.index(field)
+        del self._awaited[: skipped + 1]
+        return next(islice(self._harmonics, skipped, None))

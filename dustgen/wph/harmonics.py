@@ -100,7 +100,7 @@ class _Harmonics(Operation):
 
 
 def harmonics(z: Tensor, count: int) -> Iterator[Tensor]:
-    """|z|, then |z| e^(ip arg z) for p = 2, 4, ..., 2**count. Without a gradient each is made when it is asked for."""
+    """|z|, then |z| e^(ip arg z) for p = 2, 4, ..., 2**count. Unless z needs a gradient, each is made on demand."""
     return iter(_Harmonics.apply(z, count)) if z.requires_grad else _doublings(z, *_polar(z), count)
 
 

@@ -34,7 +34,7 @@ class Block(NamedTuple):
 class _Selection(NamedTuple):
     """How coefficients come from the results of all blocks, which hold sums under a cosine and a sine along y.
 
-    `places` is (cosine or sine, channel or pair, label). The sine counts `turns` times: i, -i or 0.
+    `places` is (cosine or sine, channel or pair, label). The sine counts `turns` times: ±i, or 0 with no shift in y.
     """
 
     places: Tensor
@@ -64,12 +64,12 @@ class Moments:
         for block in self.blocks:
             starts[block], total = total, total + math.prod(self._sizes(block))
         places = [self._place(label, block, starts[block]) for label, block in zip(self.labels, owners, strict=True)]
-        heights = torch.tensor([shift(label.t2, label.n, label.a, L)[0] for label in self.labels])
+        signs = torch.tensor([shift(label.t2, label.n, label.a, L)[0] for label in self.labels]).sign()
         is_real = torch.tensor([label.p1 == label.p2 == 0 for label in self.labels])
-        self._selection = _Selection(torch.tensor(places).permute(2, 1, 0), 1j * heights.sign(), is_real)
+        self._selection = _Selection(torch.tensor(places).permute(2, 1, 0), 1j * signs.to(torch.complex64), is_real)
 
     def __call__(self, fields: Fields, *, last: bool = False) -> Tensor:
-        """The coefficients, with axes (batch, channel or pair, label). `last` frees the fields as they are used up."""
+        """The coefficients, with axes (batch, channel or pair, label). With `last`, fields forget each octave."""
         results = []
         for j, blocks in groupby(self.blocks, lambda block: _source(block).j):
             results += [self._covariances(fields, block) for block in blocks]

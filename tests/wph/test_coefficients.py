@@ -119,3 +119,18 @@ def test_fields_that_were_freed_or_skipped_are_made_again(pairs):
     fields.pixels(Field(3, 4))
     for _ in range(2):
         assert torch.equal(moments(fields, last=True), expected)
+
+
+def test_forward_mode_derivatives():
+    x, push = (torch.tensor(rough((16, 18), seed), dtype=torch.float64) for seed in range(2))
+    _, slopes = torch.func.jvp(lambda x: coefficients(x).values, (x,), (push,))
+    expected = (coefficients(x + 1e-7 * push).values - coefficients(x - 1e-7 * push).values) / 2e-7
+    assert (slopes - expected).abs().max() < 1e-6 * expected.abs().max()
+
+
+def test_precision_is_the_input_s_whatever_torch_s_default():
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert coefficients(rough((16, 18), 0), L=7).values.dtype == torch.complex64
+    finally:
+        torch.set_default_dtype(torch.float32)
