@@ -121,6 +121,7 @@ def test_fields_that_were_freed_or_skipped_are_made_again(pairs):
         assert torch.equal(moments(fields, last=True), expected)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_forward_mode_derivatives():
     x, push = (torch.tensor(rough((16, 18), seed), dtype=torch.float64) for seed in range(2))
     _, slopes = torch.func.jvp(lambda x: coefficients(x).values, (x,), (push,))
