@@ -35,6 +35,7 @@ class _Selection(NamedTuple):
     """How coefficients come from the results of all blocks, which hold sums under a cosine and a sine along y.
 
     `places` is (cosine or sine, channel or pair, label). The sine counts `turns` times: ±i, or 0 with no shift in y.
+    Moments of two moduli are real, and their sums over a half plane leave an imaginary part that must be dropped.
     """
 
     places: Tensor

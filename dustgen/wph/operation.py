@@ -1,4 +1,4 @@
-"""The base of the operations whose adjoints are written by hand."""
+"""The base of the wavelet operations whose adjoints are written by hand."""
 
 from typing import Any
 
