@@ -18,7 +18,7 @@ from dustgen.io.fits_layout import count_hdus, opener_of
 from dustgen.io.fits_record import image_with_record
 from dustgen.io.headers import is_from_herschel, keyword, number
 from dustgen.io.names import lone_field, pick_arrays, stokes_name
-from dustgen.io.record import decode
+from dustgen.io.record import decode, with_depth
 from dustgen.io.source import Request, Source, completed, joined_fields
 from dustgen.maps.units import angle, split_number
 
@@ -146,17 +146,26 @@ def _open_hdu(hdus: list[Any], index: int, request: Request) -> Source:
     if _is_healpix(hdus[index]):
         from dustgen.io.healpix import open_healpix
 
-        return open_healpix(header, index, request, record).noted(*notes)
+        source = open_healpix(header, index, request, record).noted(*notes)
+        return _with_depth(source, record, hdus)
 
     shape = tuple(hdus[index].shape)
     load = partial(_load, request.path, index)
     source = open_image(header, shape, load, request.settings).noted(*notes)
     if record:
-        return image_with_record(source, header, shape, load, record)
+        return _with_depth(image_with_record(source, header, shape, load, record), record, hdus)
     if is_from_herschel(primary):
         source = replace(source, from_herschel=True)
     tables = [hdu for hdu in hdus if hdu.name == "BEAMS"]
     return replace(source, beams=_casa_beams(tables[0])) if tables else source
+
+
+def _with_depth(source: Source, record: dict[str, Any] | None, hdus: list[Any]) -> Source:
+    """A source with the depth of its noise, if its record names one."""
+    if not record or "depth" not in record:
+        return source
+    found = [hdu.data for hdu in hdus if hdu.name.lower() == record["depth"]]
+    return with_depth(source, np.array(found[0], np.float32) if found else None)
 
 
 def _casa_beams(table: fits.BinTableHDU) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 
 from dustgen.errors import DustgenError
 from dustgen.io.arrays import KEYWORDS, LARGEST_KEYWORD, archive_source
-from dustgen.io.record import FORMAT_VERSION, array_shape, decode, encode, stored_source
+from dustgen.io.record import FORMAT_VERSION, array_shape, decode, encode, stored_source, with_depth
 from dustgen.io.source import Request, Source
 from dustgen.maps import Maps
 
@@ -60,27 +60,32 @@ def write_hdf5(path: Path, maps: Maps, extras: Mapping[str, Maps | np.ndarray], 
     options = {"libver": ("v110", "v110"), "rdcc_nbytes": 0}
     with path.open("w+b") as raw, h5py.File(raw, "w", **options) as file:
         file.attrs.update(format=np.bytes_("dustgen"), format_version=FORMAT_VERSION)
-        _write(file, "maps", maps, None, block)
+        datasets = [(_create(file, "maps", maps, None), maps)]
         if extras:
             group = file.create_group("extras", track_order=True)
             for name, item in extras.items():
-                _write(group, name, item, name, block)
+                dataset = _create(group, name, item, name)
+                if isinstance(item, Maps):
+                    datasets.append((dataset, item))
+        # Block by block, since lazy maps and their extras may be made together.
+        for start in range(0, max(len(item) for _, item in datasets), block):
+            for dataset, item in datasets:
+                if start < len(item):
+                    dataset[start : start + block] = item[start : start + block].to_array()
 
 
-def _write(
-    group: h5py.Group, key: str, item: Maps | np.ndarray, name: str | None, block: int
-) -> None:
+def _create(group: h5py.Group, key: str, item: Maps | np.ndarray, name: str | None) -> h5py.Dataset:
+    """A dataset with its record. That of an array is filled, and that of maps is not."""
     if not isinstance(item, Maps):
         dataset = group.create_dataset(key, data=item, **_with_checksums(item.shape))
         dataset.attrs["dustgen"] = np.bytes_(encode(item, name))
-        return
+        return dataset
     shape = array_shape(item)
     dataset = group.create_dataset(key, shape, item[:0].data.dtype, **_with_checksums(shape))
-    for start in range(0, len(item), block):
-        dataset[start : start + block] = item[start : start + block].to_array()
     dataset.attrs["dustgen"] = np.bytes_(encode(item, name))
     if item.wcs is not None:
         dataset.attrs["wcs"] = np.bytes_(item.wcs.to_header_string())
+    return dataset
 
 
 def _with_checksums(shape: tuple[int, ...]) -> dict[str, Any]:
@@ -116,6 +121,9 @@ def _open_stored(file: h5py.File, request: Request) -> Source:
         partial(_load, request.path, dataset.name),
         in_pixel_frame=record.get("convention") != "unstated",
     )
+    if "depth" in record:
+        depth = file.get(f"extras/{record['depth']}")
+        source = with_depth(source, None if depth is None else depth[()])
     if "wcs" in dataset.attrs:
         return replace(source, wcs=_wcs(dataset.attrs["wcs"]))
     return source

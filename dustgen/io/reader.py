@@ -19,6 +19,7 @@ from dustgen.io.options import InputFile, share_options
 from dustgen.io.output import PathLike
 from dustgen.io.parsing import reading
 from dustgen.io.pipeline import AS_STORED, load_maps
+from dustgen.io.record import DEPTH
 from dustgen.io.settings import ReadSettings
 from dustgen.io.source import Request, Source
 from dustgen.maps import Maps
@@ -143,6 +144,7 @@ def read_extras(path: PathLike) -> dict[str, Maps | np.ndarray]:
     return {
         name: _stored_maps(Request(request.path, name)) if values is None else values
         for name, values in arrays.items()
+        if not name.startswith(DEPTH)
     }
 
 

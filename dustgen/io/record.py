@@ -1,6 +1,7 @@
 """The JSON record that describes each array in a FITS or HDF5 file of dustgen's own."""
 
 import json
+import zlib
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
@@ -22,6 +23,35 @@ _RECORDED = (
     *("convention", "calibrations", "provenance"),
 )
 """The attributes of `Maps` that a record holds as they are."""
+DEPTH = "noise_depth_"
+"""The `depth` of some noise is stored as an extra array, whose name is this and its checksum."""
+
+
+def depth_extra(item: Maps | np.ndarray) -> dict[str, np.ndarray]:
+    """The extra, by its name, that holds the depth of the noise in some maps, if they have one."""
+    if not isinstance(item, Maps) or item.noise is None or item.noise.depth is None:
+        return {}
+    depth = np.ascontiguousarray(item.noise.depth)
+    return {f"{DEPTH}{zlib.crc32(depth.data):08x}": depth}
+
+
+def with_depth(source: Source, depth: np.ndarray | None) -> Source:
+    """A source whose record names a depth, given that array or None if the file has lost it."""
+    if source.noise is None:
+        return source
+    if depth is None or (depth.shape != source.shape[-2:] and not source.patch):
+        note = "the file was edited after dustgen wrote it, so its noise is unknown"
+        return replace(source, noise=None).noted(note)
+    noise = replace(source.noise, depth=depth)
+    if source.patch:
+        from dustgen.maps.hits import noise_on
+        from dustgen.maps.regrid import empty_grid
+
+        sphere = Maps(depth, healpix=source.patch.tables[0].sphere)
+        noise = noise_on(
+            noise, sphere, empty_grid(source.wcs, (source.shape[-2], source.shape[-1]))
+        )
+    return replace(source, noise=noise)
 
 
 def array_shape(maps: Maps) -> tuple[int, ...]:
@@ -42,6 +72,8 @@ def encode(item: Maps | np.ndarray, name: str | None) -> str:
         record |= {key: getattr(item, key) for key in _RECORDED}
         record["healpix"] = item.healpix and asdict(item.healpix)
         record["noise"] = item.noise and item.noise.to_record()
+        for extra in depth_extra(item):
+            record["depth"] = extra
     else:
         record |= {"shape": item.shape, "dtype": item.dtype.name}
     return json.dumps(record, separators=(",", ":"), default=_as_json)

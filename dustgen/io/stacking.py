@@ -76,13 +76,22 @@ def stacked(parts: Sequence[Part]) -> Maps:
         freqs=tuple(freqs) or None,
         units=tuple(units.values()),
         beams=None if np.isnan(beams).any() else beams,
-        noise=Noise(**noise) if all(maps.noise for maps in every) else None,
+        noise=_shared_depth(Noise(**noise), every),
         layout=(),
         convention=conventions[0] if conventions else None,
         calibrations=tuple(entry for maps in every for entry in maps.calibrations),
         provenance={},
         notes=tuple(note for maps in every for note in maps.notes),
     )
+
+
+def _shared_depth(spectrum: Noise, every: Sequence[Maps]) -> Noise | None:
+    """A spectrum with the `depth` of all the maps. If they have no one depth, it is unknown."""
+    depths = [maps.noise.depth for maps in every if maps.noise]
+    tables = [np.ones(()) if depth is None else depth for depth in depths]
+    if len(depths) < len(every) or not all(np.array_equal(x, tables[0], True) for x in tables):
+        return None
+    return replace(spectrum, depth=depths[0])
 
 
 def _unit_group(field: str, unit: str | None) -> str:

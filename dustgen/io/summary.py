@@ -91,6 +91,8 @@ def _beams(maps: Maps) -> str:
 
 def _noise(noise: Noise) -> str:
     text = f"rms {_span(noise.rms)} in a pixel"
+    if noise.depth is not None:
+        text += f" times a depth of {_span(noise.depth[np.isfinite(noise.depth)])}"
     if noise.is_white:
         return f"{text}, white"
     if noise.knee.any():

@@ -18,6 +18,7 @@ from dustgen.io.output import (
     atomic_output,
     check_output,
 )
+from dustgen.io.record import depth_extra
 from dustgen.maps import Maps
 from dustgen.maps.containers import check_dtype
 
@@ -60,6 +61,7 @@ def write(
     for item in (maps, *checked.values()):
         if isinstance(item, Maps) and path.suffix.lower() != ".npy":
             _check_consistent(item)
+            checked |= depth_extra(item)
     block = max(1, BLOCK_VALUES // math.prod(maps.sizes[1:]))
     with atomic_output(path, overwrite) as temporary:
         needed = math.prod(maps.sizes) * maps[:0].data.itemsize

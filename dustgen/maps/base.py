@@ -43,7 +43,8 @@ class Gridded:
         -------
         Maps
             With another shape or pixel size, its WCS is adjusted to keep its centre. With other
-            bands or fields its noise is unknown, unless that is among the changes.
+            bands or fields its noise is unknown, unless that is among the changes. So is noise
+            whose `depth` does not have the new shape.
         """
         unknown = changes.keys() - {*vars(self), "data"}
         if unknown:
@@ -56,6 +57,8 @@ class Gridded:
                 "field, y, x), or make new Maps of the array"
             )
         if "noise" not in changes and other.sizes[1:3] != self.sizes[1:3]:
+            other.noise = None
+        if other.noise and other.noise.depth is not None and other.noise.depth.shape != other.shape:
             other.noise = None
         moved = other.shape != self.shape or other.pixel_size != self.pixel_size
         if moved and self.wcs is not None and "wcs" not in changes:

@@ -209,7 +209,15 @@ class Maps(Gridded):
         if own_units.shape == (bands,):
             own_units = own_units[:, None]
         self.convert_values(noise.rms[..., None, None], own_units[..., None, None])
-        return noise
+        if noise.depth is None:
+            return noise
+        depth = np.atleast_2d(real_values(noise.depth))
+        if depth.shape != self.shape or (depth <= 0).any():
+            raise DustgenError(
+                f"the noise's depth has shape {depth.shape} and a least value of "
+                f"{np.nanmin(depth):g}: give a positive map of shape {self.shape}"
+            )
+        return dataclasses.replace(noise, depth=depth)
 
     def __len__(self) -> int:
         return self.sizes[0]

@@ -1,7 +1,7 @@
 """The power spectrum of the noise in maps."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +20,8 @@ class Noise:
 
     where Ω is the solid angle of a pixel, and a flat map has ℓ² for ℓ(ℓ + 1). Each parameter is a
     number, one value per band, or an array (band, field).
-    In `Maps.noise` all four have axes (band, field).
+    In `Maps.noise` all four have axes (band, field). The noise of an uneven survey is `depth`
+    times noise with this spectrum.
 
     Parameters
     ----------
@@ -30,12 +31,16 @@ class Noise:
         Of the 1/f part. With a knee of 0 there is none.
     smoothing
         The FWHM in arcmin of the Gaussian by which the maps were smoothed after they were observed.
+    depth
+        The rms in each pixel over `rms`, (y, x), which goes as 1 / √hits and is NaN where nothing
+        was observed; or None for even noise. It is taken to vary little across any smoothing.
     """
 
     rms: Any
     knee: Any = 0.0
     slope: Any = -2.0
     smoothing: Any = 0.0
+    depth: np.ndarray | None = None
 
     def for_channels(self, bands: int, count: int) -> Self:
         """The same noise, checked, with each parameter as an array (band, field).
@@ -64,7 +69,7 @@ class Noise:
                     f"the noise's {name} is {shown}, for {bands} bands of {count} fields: "
                     "give one number, one per band, or one per band and field"
                 ) from None
-        noise = type(self)(**tables)
+        noise = replace(self, **tables)
         finite = all(np.isfinite(table).all() for table in tables.values())
         signs = (noise.rms > 0) & (noise.knee >= 0) & (noise.slope <= 0) & (noise.smoothing >= 0)
         if not (finite and signs.all()):
@@ -146,7 +151,7 @@ class Noise:
         -------
         Noise
         """
-        return type(self)(self.rms * np.abs(factors), self.knee, self.slope, self.smoothing)
+        return replace(self, rms=self.rms * np.abs(factors))
 
     def smoothed(self, fwhm: ArrayLike) -> Self:
         """The noise of the maps once they are smoothed further.
@@ -160,7 +165,7 @@ class Noise:
         -------
         Noise
         """
-        return type(self)(self.rms, self.knee, self.slope, np.hypot(self.smoothing, fwhm))
+        return replace(self, smoothing=np.hypot(self.smoothing, fwhm))
 
     def zoomed(self, factor: float) -> Self:
         """The noise of the same maps once their pixels are said to have another size.
@@ -176,7 +181,7 @@ class Noise:
         -------
         Noise
         """
-        return type(self)(self.rms, self.knee / factor, self.slope, self.smoothing * factor)
+        return replace(self, knee=self.knee / factor, smoothing=self.smoothing * factor)
 
     def selected(self, bands: ArrayLike, chosen_fields: ArrayLike) -> Self:
         """The noise of some of the maps.
@@ -191,14 +196,14 @@ class Noise:
         Noise
         """
         index = np.ix_(np.asarray(bands), np.asarray(chosen_fields))
-        return type(self)(**{name: table[index] for name, table in self._parameters().items()})
+        return replace(self, **{name: table[index] for name, table in self._parameters().items()})
 
     def to_record(self) -> dict[str, Any]:
-        """Plain data, for JSON. `Noise(**record)` is its inverse."""
+        """All but the `depth` as plain data, for JSON. `Noise(**record)` is its inverse."""
         return {name: np.asarray(table).tolist() for name, table in self._parameters().items()}
 
     def _parameters(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in ("rms", "knee", "slope", "smoothing")}
 
 
 def _beside(table: ArrayLike, ell: np.ndarray) -> np.ndarray:

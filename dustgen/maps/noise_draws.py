@@ -27,4 +27,10 @@ def draw_noise(
             )
         ell = wavenumbers(shape, half=True).numpy() * multipoles_per_wavenumber(maps.pixel_size)
         draws = np.fft.irfft2(np.fft.rfft2(draws) * np.sqrt(noise.relative_power(ell)), shape)
+    if noise.depth is not None:
+        # Beyond the maps, and in their holes, the noise has its typical level.
+        typical = np.nanmedian(noise.depth)
+        depth, common = np.full(shape, typical), tuple(map(slice, np.minimum(shape, maps.shape)))
+        depth[common] = np.nan_to_num(noise.depth[common], nan=typical)
+        draws = draws * depth
     return draws * noise.rms[..., None, None]

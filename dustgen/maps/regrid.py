@@ -1,6 +1,7 @@
 """Moving flat maps from one grid to another."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from dustgen.maps.grid import (
     within,
     without_sip,
 )
-from dustgen.maps.noise import SIGMA_PER_FWHM
+from dustgen.maps.noise import SIGMA_PER_FWHM, Noise
 from dustgen.maps.projection import Projection, is_plane, pixel_steps
 from dustgen.maps.ringing import are_labels
 
@@ -99,7 +100,7 @@ def regrid(maps: AnyMaps, grid: Gridded, *, average: bool = True) -> AnyMaps:
         wcs=grid.wcs,
         pixel_size=grid.pixel_size,
         periodic=False,
-        noise=maps.noise and maps.noise.scaled(true_pixel_size(maps) / grid.pixel_size),
+        noise=regridded_noise(maps, grid),
     )
     if not is_polarised(maps) or maps.convention == "unstated":
         return moved
@@ -109,6 +110,16 @@ def regrid(maps: AnyMaps, grid: Gridded, *, average: bool = True) -> AnyMaps:
         return spin_rotation(*(along_x + 1j * along_y))
 
     return turned(moved, *over_grid(rotation, grid.shape))
+
+
+def regridded_noise(maps: Gridded, grid: Gridded) -> Noise | None:
+    """The noise of some maps once they are on another grid. It keeps its power, rms² × area."""
+    assert grid.pixel_size
+    if maps.noise is None or maps.noise.depth is None:
+        return maps.noise and maps.noise.scaled(true_pixel_size(maps) / grid.pixel_size)
+    from dustgen.maps.hits import noise_on
+
+    return noise_on(maps.noise, maps, grid)
 
 
 def true_pixel_size(maps: Gridded) -> float:
@@ -152,7 +163,10 @@ def covered(maps: Gridded, grid: Gridded) -> np.ndarray:
 def trimmed(maps: AnyMaps, wanted: np.ndarray) -> AnyMaps:
     """The smallest rectangle that holds every wanted pixel."""
     window = bounding_box(wanted)
-    return maps.replace(data=np.ascontiguousarray(maps.data[..., *window]), wcs=maps.wcs[window])
+    data, noise = np.ascontiguousarray(maps.data[..., *window]), maps.noise
+    if noise and noise.depth is not None:
+        noise = replace(noise, depth=noise.depth[window])
+    return maps.replace(data=data, wcs=maps.wcs[window], noise=noise)
 
 
 def _pixel_average(image: np.ndarray, ratio: float) -> np.ndarray:

@@ -29,7 +29,7 @@ from dustgen.maps.grid import Healpix, in_bounds, pixel_lattice, wcs_pixel_size
 from dustgen.maps.image_sampling import sample_image
 from dustgen.maps.patch import patch_grid
 from dustgen.maps.projection import Projection
-from dustgen.maps.regrid import spacing_ratios, true_pixel_size
+from dustgen.maps.regrid import regridded_noise, spacing_ratios
 from dustgen.maps.ringing import are_labels
 from dustgen.maps.sphere_sampling import pixel_centres, sample_sphere
 
@@ -124,8 +124,8 @@ def _in_iau(maps: Gridded) -> np.ndarray:
 
 def _placed(maps: AnyMaps, data: np.ndarray, pixel_size: float, **grid: Any) -> AnyMaps:
     """The maps with other values on another grid, from Q and U as `_in_iau` gives them."""
-    noise = maps.noise and maps.noise.scaled(true_pixel_size(maps) / pixel_size)
-    moved = maps.replace(data=data, pixel_size=pixel_size, noise=noise, **grid)
+    moved = maps.replace(data=data, pixel_size=pixel_size, **grid)
+    moved = moved.replace(noise=regridded_noise(maps, moved))
     if maps.convention == "unstated":
         return moved
     return to_pixel_frame(moved.replace(convention="iau")).replace(convention=maps.convention)

@@ -80,6 +80,8 @@ def pack(fitted: FittedModel) -> PackedModel:
             return {"maps": encode(_description(value), path)}
         if dataclasses.is_dataclass(value):
             fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            if isinstance(value, Noise) and value.depth is None:
+                del fields["depth"]
             return {"type": type(value).__name__, **encode(fields, path)}
         if isinstance(value, dict):
             return {"items": {key: encode(item, f"{path}/{key}") for key, item in value.items()}}

@@ -110,7 +110,7 @@ def _stated_noise(data: Maps, level: Any, count: int, seed: int) -> np.ndarray:
             "the noise level is negative or missing where the data are valid: mask those pixels"
         )
     # The level replaces that of the white part, and any knee stays.
-    unit_noise = data.replace(noise=stated.scaled(1 / stated.rms))
+    unit_noise = data.replace(noise=Noise(**stated.to_record()).scaled(1 / stated.rms))
     return draw_noise(unit_noise, count, generator(seed)) * rms
 
 
