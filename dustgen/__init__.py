@@ -11,6 +11,7 @@ from dustgen.version import __version__
 
 if TYPE_CHECKING:
     from dustgen.galaxy import Galaxy
+    from dustgen.inference import bandpowers
     from dustgen.io import read, write
     from dustgen.maps import Maps
     from dustgen.separation import separate
@@ -30,6 +31,7 @@ _HOMES = {
     "Galaxy": "galaxy",
     "separate": "separation",
     "validate": "validation",
+    "bandpowers": "inference",
 }
 _PACKAGES = (
     "maps",
@@ -50,6 +52,7 @@ __all__ = [
     "Maps",
     "Model",
     "__version__",
+    "bandpowers",
     "denoise",
     "observe",
     "read",

@@ -2,6 +2,7 @@
 
 from dustgen.inference.dataset import Realisations
 from dustgen.inference.galaxy_patches import GalaxyPatches
+from dustgen.inference.measurement import bandpowers
 from dustgen.inference.simulator import Simulator
 from dustgen.inference.summaries import (
     cross_spectra,
@@ -15,6 +16,7 @@ __all__ = [
     "GalaxyPatches",
     "Realisations",
     "Simulator",
+    "bandpowers",
     "cross_spectra",
     "fitted_spectra",
     "scattering_statistics",

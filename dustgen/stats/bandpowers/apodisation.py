@@ -1,0 +1,93 @@
+"""Weights that are smooth enough for pure B modes, which need W = ∇W = 0 at every edge."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from scipy.ndimage import distance_transform_edt
+from scipy.spatial import KDTree
+
+from dustgen.errors import DustgenError
+from dustgen.maps import Flat, Healpix, Sphere
+from dustgen.maps.sphere_sampling import neighbourhoods, pixel_centres
+
+WIDEST, WAVELENGTHS, NARROWEST = 10.0, 0.85, 8.0
+"""A taper spans this many wavelengths of the lowest multipole, but at most `WIDEST` degrees and at
+least `NARROWEST` pixels."""
+SMOOTHING, LEAST_SMOOTHING, MARGIN = 1 / 16, 0.8, 2.5
+"""The σ of the last smoothing over the taper's width; its least value in pixels; and how many σ
+from an edge the taper starts."""
+ROUGHEST = 0.5
+"""Weights count as apodised if ∫(∇²W)² / ∫(∇W)² is less than this, in pixels."""
+
+
+def is_apodised(weights: np.ndarray, geometry: Flat | Sphere) -> bool:
+    """Whether weights (y, x) are smooth from pixel to pixel, across the edges of a map too."""
+    return np.ptp(weights) == 0 == _is_open(geometry) or roughness(weights, geometry) < ROUGHEST
+
+
+def roughness(weights: np.ndarray, geometry: Flat | Sphere) -> float:
+    """∫(∇²W)² / ∫(∇W)², which is (π / n)² for a cosine over n pixels, and about 3 for a step."""
+    if isinstance(geometry, Flat) and not geometry.periodic:
+        weights = np.pad(weights, 8)
+        geometry = replace(geometry, shape=weights.shape)
+    power = geometry.count * np.abs(geometry.to_modes(weights - weights.mean())) ** 2
+    k = geometry.multipoles().numpy() / geometry.ell_per_k
+    return float(power @ k**4 / (power @ k**2))
+
+
+def apodised(
+    weights: np.ndarray, geometry: Flat | Sphere, lowest: float, degrees: float | None = None
+) -> tuple[np.ndarray, float]:
+    """Weights that are tapered towards every pixel that has none, and the taper's width in degrees.
+
+    Unless that is given, it suits multipoles from `lowest`, and narrows where holes or edges would
+    leave under a quarter of the field with its full weight.
+    """
+    kept = weights > 0
+    pixel = math.degrees(1 / geometry.ell_per_k)
+    widest = degrees or min(WIDEST, WAVELENGTHS * 360 / max(lowest, 1))
+    width = max(widest / pixel, NARROWEST)
+    distance = _distance(kept, geometry, width)
+    if degrees is None:
+        width = max(min(width, float(np.quantile(distance[kept], 0.75))), NARROWEST)
+
+    sigma = max(SMOOTHING * width, LEAST_SMOOTHING)
+    rise = ((distance - MARGIN * sigma) / (width - MARGIN * sigma)).clip(0, 1)
+    if rise.max() < 0.5:
+        raise DustgenError(
+            f"no pixel is {width / 2:.0f} pixels from a hole or an edge, which leaves no room to "
+            "apodise: give a larger field, fill the smallest holes, or set apodise to 0"
+        )
+    tapered = weights * (rise - np.sin(2 * math.pi * rise) / (2 * math.pi))
+
+    # This evens out the steps of a map of hits, and the creases of the distance.
+    k = geometry.multipoles().numpy() / geometry.ell_per_k
+    level = tapered.min()
+    modes = geometry.to_modes(tapered - level) * np.exp(-((k * sigma) ** 2) / 2)
+    smooth = level + geometry.to_pixels(modes)
+    return np.where(kept, smooth.clip(0), 0), width * pixel
+
+
+def _is_open(geometry: Flat | Sphere) -> bool:
+    return isinstance(geometry, Flat) and not geometry.periodic
+
+
+def _distance(kept: np.ndarray, geometry: Flat | Sphere, reach: float) -> np.ndarray:
+    """How many pixels each pixel is from the nearest that is not kept, up to `reach`."""
+    if kept.all() and not _is_open(geometry):
+        return np.full(kept.shape, reach)
+    if isinstance(geometry, Flat):
+        pad = math.ceil(reach) if geometry.periodic else 1
+        padded = np.pad(kept, pad, "wrap") if geometry.periodic else np.pad(kept, pad)
+        return distance_transform_edt(padded)[pad:-pad, pad:-pad].clip(max=reach)
+
+    sphere = Healpix(geometry.nside)
+    inside, outside = np.flatnonzero(kept), np.flatnonzero(~kept)
+    shore = outside[kept[0, neighbourhoods(sphere, outside)].any(0)]
+    tree = KDTree(pixel_centres(sphere, shore).T, compact_nodes=False)
+    limit = reach / geometry.ell_per_k
+    chords = tree.query(pixel_centres(sphere, inside).T, distance_upper_bound=limit)[0]
+    distance = np.zeros(kept.shape)
+    distance[0, inside] = 2 * np.arcsin(chords.clip(max=2) / 2) * geometry.ell_per_k
+    return distance.clip(max=reach)

@@ -1,0 +1,111 @@
+"""The harmonics of weighted HEALPix maps, and how the weights couple multipoles."""
+
+import math
+from typing import Any
+
+import ducc0
+import numpy as np
+import torch
+
+from dustgen.maps import Sphere, harmonics
+
+COUPLINGS = {"00": 0, "02": 1, "++": 2, "--": 3}
+"""ducc0's number for each kind of coupling matrix."""
+NEGLIGIBLE = 1e-9
+"""The share of the power of ∇²W that may be left out."""
+
+
+class WeightedSphere:
+    """Transforms of maps times weights W, up to ℓ = `lmax`.
+
+    Attributes
+    ----------
+    multipoles
+        Of the shells of the sky, which are every ℓ that the grid holds.
+    shell, count
+        The shell of each mode that is returned, and how many real numbers it stands for.
+    """
+
+    def __init__(self, sphere: Sphere, weights: np.ndarray, lmax: float) -> None:
+        self.nside, self.lmax = sphere.nside, min(math.ceil(lmax), sphere.lmax)
+        self.multipoles = sphere.ell
+        self.shell = harmonics.multipoles(self.lmax)
+        self.count = Sphere(self.nside, self.lmax).count
+
+        # Rings without weight are left out of every transform.
+        rings = harmonics.rings(self.nside)
+        used = np.add.reduceat(weights[0], rings["ringstart"].astype(int)) > 0
+        self._rings = {name: values[used] for name, values in rings.items()}
+
+        ell = self.multipoles
+        alm = harmonics.analysis(weights, self.nside, sphere.lmax)
+        power = np.bincount(sphere.shell, sphere.count * np.abs(alm[0]) ** 2)
+        beyond = np.cumsum((power * (ell + 1) ** 4)[::-1])[::-1]
+        self._spectrum = (power / (2 * ell + 1))[beyond > NEGLIGIBLE * beyond[0]]
+
+        # W, and the conjugates of ðW and ð²W, each times the solid angle of a pixel.
+        area = 4 * math.pi / weights.size
+        self._weights = area * weights[0]
+        self._slope = area * self._raised(alm * -np.sqrt(ell * (ell + 1))[sphere.shell], 1).conj()
+        self._curvature = area * self._raised(alm * self.raising(ell)[sphere.shell], 2).conj()
+
+    @staticmethod
+    def raising(ell: np.ndarray) -> np.ndarray:
+        """N_ℓ = √((ℓ + 2)! / (ℓ − 2)!), by which two derivatives multiply a harmonic."""
+        return np.sqrt(((ell - 1) * ell * (ell + 1) * (ell + 2)).clip(0))
+
+    def shares(self) -> np.ndarray:
+        """The weight of each shell within a bin. Multipoles count equally, as in NaMaster."""
+        return np.ones(len(self.multipoles))
+
+    def scalar(self, values: np.ndarray) -> np.ndarray:
+        """The modes of a map (y, x)."""
+        return self._adjoint((values * self._weights).astype(values.dtype), spin=0)[0]
+
+    def polarised(self, q: np.ndarray, u: np.ndarray, purify: bool) -> np.ndarray:
+        """The modes of E and B, (2, mode). With P = Q + iU, pure B (Smith 2006) is
+
+        B[W P] + 2 B[ðW* P] / √((ℓ − 1)(ℓ + 2)) + B[ð²W* P] / N_ℓ,   of spins 2, 1 and 0.
+        """
+        p = np.empty(q.size, np.result_type(q, 1j))
+        p.real, p.imag = q[0], u[0]
+
+        def parts(factor: np.ndarray) -> np.ndarray:
+            product = np.multiply(p, factor, dtype=p.dtype)
+            return product.view(q.dtype).reshape(-1, 2).T
+
+        modes = self._adjoint(parts(self._weights), spin=2)
+        if purify:
+            ell = np.arange(self.lmax + 1.0).clip(2)
+            # The B of a field is the E of −i times it, which is quicker to find alone.
+            first = self._adjoint(parts(-1j * self._slope), spin=1, mode="GRAD_ONLY")[0]
+            second = self._adjoint(parts(self._curvature)[1:], spin=0)[0]
+            modes[1] += first * (2 / np.sqrt((ell - 1) * (ell + 2)))[self.shell]
+            modes[1] += second / self.raising(ell)[self.shell]
+        return modes
+
+    def coupled(self, rows: np.ndarray, kind: str) -> np.ndarray:
+        """Σ_ℓ rows_ℓ M_ℓℓ′, (row, ℓ′), for a coupling matrix of Hivon et al. (2002)."""
+        matrix = np.empty((1, self.lmax + 1, len(self.multipoles)))
+        ducc0.misc.experimental.coupling_matrix_rect(
+            self._spectrum[None], [COUPLINGS[kind]], matrix, torch.get_num_threads()
+        )
+        return rows[:, : self.lmax + 1] @ matrix[0] * (2 * self.multipoles + 1)
+
+    def _raised(self, alm: np.ndarray, spin: int) -> np.ndarray:
+        """The complex map of some spin whose E coefficients are `alm`."""
+        real, imaginary = ducc0.sht.synthesis(
+            alm=alm,
+            spin=spin,
+            mode="GRAD_ONLY",
+            lmax=len(self.multipoles) - 1,
+            nthreads=torch.get_num_threads(),
+            **harmonics.rings(self.nside),
+        )
+        return real + 1j * imaginary
+
+    def _adjoint(self, components: np.ndarray, **options: Any) -> np.ndarray:
+        threads = torch.get_num_threads()
+        return ducc0.sht.adjoint_synthesis(
+            map=components, lmax=self.lmax, nthreads=threads, **options, **self._rings
+        )
