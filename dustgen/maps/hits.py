@@ -13,7 +13,7 @@ from dustgen.maps.base import Gridded
 from dustgen.maps.frames import frame_rotation, lon_lat, pixel_position, sky_vectors
 from dustgen.maps.grid import Healpix, in_bounds, pixel_lattice, within
 from dustgen.maps.noise import Noise
-from dustgen.maps.projection import is_plane, pixel_areas
+from dustgen.maps.projection import Projection, is_plane, pixel_areas
 from dustgen.maps.regrid import corresponding_pixels
 
 MOST_SAMPLES = 4
@@ -23,7 +23,8 @@ POINTS_AT_ONCE = 2**20
 
 def relative_areas(grid: Gridded) -> np.ndarray:
     """The true area of each pixel over `pixel_size`², (y, x). It is NaN where there is none."""
-    if grid.wcs is None or is_plane(grid.wcs):
+    projection = Projection.of(grid.wcs, grid.shape)
+    if projection is None or projection.is_flat:
         return np.ones(grid.shape)
     assert grid.pixel_size
     areas = pixel_areas(grid.wcs, grid.shape) / math.radians(grid.pixel_size / 60) ** 2
