@@ -49,7 +49,7 @@ class Galaxy:
     template
         A whole sky of I, Q and U at 353 GHz, as `Maps` or a file, in place of Planck's.
     iterations
-        The steps of the descent; 24 by default.
+        The steps of the descent; 20 by default.
     device
         Where the descent runs: "auto", "cpu", "cuda" or "cuda:N".
 

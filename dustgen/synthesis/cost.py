@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from dustgen.errors import DustgenError, whole_number
+from dustgen.lanes import lane_count
 from dustgen.maps import Maps
 from dustgen.memory import available_to_job
 from dustgen.runtime import free_memory, pick_device
@@ -20,6 +21,8 @@ GPU_GAIN = 100
 """How many times faster a data-centre GPU is."""
 BATCH_VALUES = {"cpu": 3 * 2**16, "cuda": 3 * 2**23}
 """A batch fills the cache of a CPU, or all the cores of a GPU. More gains nothing."""
+LANE_VALUES = 3 * 2**18
+"""Realisations up to this size are drawn side by side, each on its own share of a CPU's cores."""
 MOST_IN_BATCH = 8192
 WORKER_BYTES = 250 * 10**6
 """What a process takes before it has any work."""
@@ -115,7 +118,8 @@ def check_workers(cost: Cost, batch: int, workers: int) -> None:
 
 def batch_size(cost: Cost) -> int:
     """How many realisations to make at once."""
-    useful = BATCH_VALUES[cost.device.type] // cost.values
+    lanes = lane_count(cost.device) if cost.values <= LANE_VALUES else 1
+    useful = lanes * max(1, BATCH_VALUES[cost.device.type] // cost.values)
     affordable = int(0.7 * free_memory(cost.device)) // cost.memory
     return max(1, min(useful, affordable, MOST_IN_BATCH))
 

@@ -233,7 +233,7 @@ def denoised(
     start = _with_power(start, wanted, prior, spectra)
     root = shares.colouring(np.sqrt(shares.signal * (1 - shares.signal)))
     step = Preconditioner(root, start.shape[1], shape_of(start))
-    free = _Modulated(transform, start, step, prior.brightness(start))
+    free = Free(transform, start, step, prior.brightness(start))
     added = noises[: settings.draws // 2]
     added = torch.cat([added, -added])
     maps, losses = _descend(free, prior, noisy.observed, added, settings.iterations, progress)
@@ -264,16 +264,6 @@ def _first_estimate(
     fields = np.array(noisy.transform.sources) % noisy.data.sizes[2]
     is_intensity = torch.tensor(fields == prior.intensity, device=first.device)
     return first.where(is_intensity[:, None, None], second), polarised
-
-
-@dataclass(frozen=True)
-class _Modulated(Free):
-    """Channels whose steps are in proportion to a map."""
-
-    factor: Tensor
-
-    def channels(self, u: Tensor) -> Tensor:
-        return self.start + self.factor * self.step(u)
 
 
 def _with_power(

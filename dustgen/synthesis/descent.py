@@ -12,6 +12,7 @@ from torch import Tensor
 from dustgen.errors import DustgenError
 from dustgen.memory import reused_memory
 from dustgen.runtime import Progress
+from dustgen.wph.operation import rough_gradients
 from dustgen.wph.sums import inner
 
 GROWTH, SHRINKAGE = 2.5, 0.4
@@ -33,6 +34,7 @@ class Outcome(NamedTuple):
 
 
 @reused_memory()
+@rough_gradients()
 def descend(
     loss: Callable[[Tensor], Tensor],
     start: Tensor,

@@ -19,7 +19,7 @@ from dustgen.stats.weighted import weighted_field
 from dustgen.synthesis.envelope import Envelope
 from dustgen.synthesis.settings import ModelSettings
 from dustgen.synthesis.setup import Binning, ChannelMaps, Setup, fit_setup
-from dustgen.synthesis.statistics import MODELS, Named, Statistic
+from dustgen.synthesis.statistics import MODELS, Named, Statistic, is_measured
 from dustgen.synthesis.target import Target, fit_target, measure, resample, stacked
 from dustgen.synthesis.texture import Texture, fit_texture
 from dustgen.synthesis.transform import fit_transform
@@ -45,7 +45,7 @@ class FittedModel:
     template
         `Maps` with no realisations, which describe the first example.
     parameters
-        Those of each statistic, by its name.
+        Those of each statistic that was fitted, by its name.
     texture
         For the start of the default model.
     periodogram
@@ -79,7 +79,7 @@ class FittedModel:
 
     def statistics(self) -> list[Statistic]:
         """The model's statistics, ready to measure."""
-        kinds = MODELS[self.settings["model"]]
+        kinds = [kind for kind in MODELS[self.settings["model"]] if kind.name in self.parameters]
         return [kind(self.setup, self.parameters[kind.name]) for kind in kinds]
 
 
@@ -200,7 +200,8 @@ class Fitting:
     ) -> None:
         self.settings, self.setup, self.raw, self.domains = settings, setup, raw, domains
         self.channels = [setup.example(x, domain) for x, domain in zip(raw, domains, strict=True)]
-        kinds = MODELS[settings.model]
+        emphasis = settings.emphasis
+        kinds = [kind for kind in MODELS[settings.model] if is_measured(kind.name, emphasis)]
         self.parameters = {kind.name: kind.fit(self.channels) for kind in kinds}
         self.statistics = [kind(setup, self.parameters[kind.name]) for kind in kinds]
         self.values: list[Named] = []

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import cycle, groupby
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dustgen.errors import DustgenError, gpu_is_full
+from dustgen.lanes import in_lanes
 from dustgen.maps import Maps
 from dustgen.maps.base import check_memory
 from dustgen.runtime import Progress, part_of
@@ -71,7 +74,8 @@ class FlatMaps:
             try:
                 own_numbers = numbers[part.start : part.stop]
                 report = part_of(progress, done, n, len(part))
-                maps, loss = sampler.draw(seed, own_numbers, holds, report)
+                work = partial(_drawn, sampler, seed, own_numbers, holds)
+                maps, loss = in_lanes(work, len(part), self.device, report)
             except RuntimeError as error:
                 if batch == 1 or not gpu_is_full(error):
                     raise
@@ -142,6 +146,18 @@ class FlatMaps:
         return Sampler(
             used.fitted, used.statistics, used.resample, settings, grid, holds_large_scales
         )
+
+
+def _drawn(
+    sampler: Sampler | FinishingSampler,
+    seed: int,
+    numbers: range,
+    holds: Sequence[Given],
+    part: slice,
+    progress: Progress | None,
+) -> tuple[Tensor, Tensor]:
+    """A part of a batch. One `Given` serves all its realisations, or each has its own."""
+    return sampler.draw(seed, numbers[part], holds[part] if len(holds) > 1 else holds, progress)
 
 
 def shape_of(template: Maps, settings: ModelSettings) -> Shape:

@@ -39,7 +39,7 @@ from dustgen.synthesis.settings import FITTED, ModelSettings
 from dustgen.synthesis.setup import ChannelMaps
 from dustgen.synthesis.sphere.request import SkyRequest
 from dustgen.synthesis.sphere.skies import Skies, check_room, flat_only, sky_settings
-from dustgen.synthesis.statistics import Named
+from dustgen.synthesis.statistics import MODELS, Named, is_measured
 from dustgen.synthesis.statistics.base import LossWeights
 from dustgen.synthesis.steps import UNSTRETCHED
 from dustgen.synthesis.target import measure
@@ -184,6 +184,12 @@ class Model:
                 raise DustgenError(
                     f"{name} shapes the fit, which was made with {how}: fit the model again to "
                     "change it"
+                )
+        for kind in MODELS[settings.model]:
+            if is_measured(kind.name, settings.emphasis) and kind.name not in fitted.parameters:
+                raise DustgenError(
+                    f"the model was fitted with an emphasis of 0 on {kind.name}, and so lacks that "
+                    "statistic: keep the 0, or fit the model again"
                 )
         model = cls.__new__(cls)
         model._configure(fitted.template, settings, given, device)

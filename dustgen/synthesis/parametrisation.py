@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.fft import irfft2
 
+from dustgen.maps import Flat
 from dustgen.maps.fourier import wavenumbers
-from dustgen.synthesis.covariance import MatrixFilter
+from dustgen.synthesis.covariance import MatrixFilter, shape_of
 from dustgen.synthesis.descent import descend
 from dustgen.synthesis.setup import ChannelMaps
 from dustgen.synthesis.statistics import Named, Statistic
@@ -21,6 +22,8 @@ from dustgen.wph.wavelets import Shape
 
 TILT = 0.8
 """Steps grow as this power of k, because fine octaves share their statistics among more modes."""
+GAIN_FWHM = 2.4
+"""Of the smoothing in `gain_of_steps`, in pixels."""
 
 
 class Preconditioner:
@@ -60,14 +63,15 @@ class Parametrisation(Protocol):
 
 @dataclass(frozen=True)
 class Free:
-    """Channels of which nothing is held: a start, plus a step."""
+    """Channels of which nothing is held: a start, plus a step times a `gain` for each pixel."""
 
     transform: Transform
     start: Tensor
     step: Preconditioner
+    gain: Tensor | float = 1.0
 
     def channels(self, u: Tensor) -> Tensor:
-        return self.start + self.step(u)
+        return self.start + self.gain * self.step(u)
 
     def maps(self, u: Tensor) -> Tensor:
         return self.transform.inverse(self.channels(u))
@@ -77,7 +81,21 @@ class Change(Free):
     """The same, with the change of the channels as its result."""
 
     def maps(self, u: Tensor) -> Tensor:
-        return self.step(u)
+        return self.gain * self.step(u)
+
+
+def gain_of_steps(transform: Transform, start: Tensor) -> Tensor | float:
+    """Shorter steps where some channels are bright: (1 + I² / ⟨I²⟩)^(−½), with I smoothed a little.
+
+    A step in log I changes I, E and B in proportion to I. Their statistics would otherwise be so
+    sensitive to the few brightest pixels that all steps would have to be short.
+    """
+    if transform.polarisation.intensity is None:
+        return 1.0
+    values = transform.stretches.inverse(transform.mixing.inverse(start))
+    intensity = transform.polarisation.intensity_of(values)[:, 0]
+    power = Flat(shape_of(start)).smooth(intensity, GAIN_FWHM).square()
+    return (1 + power / power.mean((-2, -1), keepdim=True)).rsqrt()
 
 
 def total_loss(

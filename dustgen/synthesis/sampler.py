@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from dustgen.lanes import in_lanes
 from dustgen.runtime import Progress, generator
 from dustgen.stats.level_sets import bin_values
 from dustgen.synthesis import cost
@@ -14,10 +15,17 @@ from dustgen.synthesis.fitting import FittedModel
 from dustgen.synthesis.given import Given
 from dustgen.synthesis.held_pixels import HeldPixels
 from dustgen.synthesis.held_scales import HeldScales
-from dustgen.synthesis.parametrisation import Change, Free, Preconditioner, solve, total_loss
+from dustgen.synthesis.parametrisation import (
+    Change,
+    Free,
+    Preconditioner,
+    gain_of_steps,
+    solve,
+    total_loss,
+)
 from dustgen.synthesis.settings import ModelSettings
 from dustgen.synthesis.start import ColouredStart, published_start
-from dustgen.synthesis.statistics import Named, Statistic
+from dustgen.synthesis.statistics import Named, Statistic, is_measured
 from dustgen.synthesis.statistics.base import LossWeights
 from dustgen.synthesis.statistics.histogram import COUNTS
 from dustgen.synthesis.target import draw_targets
@@ -31,9 +39,7 @@ MAPS_HELD = {"correlations": 5.0}
 DESCENT = {"history": 10, "tolerance": 1e-3}
 PUBLISHED_DESCENT = {"history": 20, "tolerance": 1e-7}
 """The steps that L-BFGS remembers, and the fall of the loss at which it stops."""
-OPTIONAL = ("patterns", "coherence", "local_power")
-"""Statistics that are not even measured if their `emphasis` is 0."""
-POLISHED, POLISH = ("spectrum", "histogram"), 1 / 4
+POLISHED, POLISH = ("spectrum", "histogram"), 1 / 3
 """Cheap statistics that then get steps of their own, and how many for each iteration."""
 START, SCATTER = 0, 1
 """The random streams of a realisation."""
@@ -57,9 +63,7 @@ class Sampler:
         self.fitted, self.resample_of = fitted, resample_of
         self.settings, self.grid, self.setup = settings, grid, fitted.setup
         weights = (LARGE_SCALES_HELD if holds_large_scales else {}) | dict(settings.emphasis or {})
-        self.statistics = [
-            one for one in statistics if one.name not in OPTIONAL or weights.get(one.name) != 0
-        ]
+        self.statistics = [one for one in statistics if is_measured(one.name, weights)]
         self.weights = LossWeights(**weights)
         self.loss = total_loss(self.statistics, fitted.target.mean, grid, self.weights)
         # The published models have no texture, start from `published_start`, and step in pixels.
@@ -100,7 +104,7 @@ class Sampler:
                 emphasis = LossWeights(**MAPS_HELD | dict(self.settings.emphasis or {}))
                 loss = total_loss(self.statistics, self.fitted.target.mean, self.grid, emphasis)
             return solve(held, self.statistics, loss, target, **options)
-        free = Free(self.setup.transform, start, self.step)
+        free = Free(self.setup.transform, start, self.step, self._gain(start))
         replay = cost.worth_replaying(self.cost, len(numbers))
         maps, losses = solve(free, self.statistics, self.loss, target, replay=replay, **options)
         return self._polished(maps, target), losses
@@ -109,9 +113,15 @@ class Sampler:
         self, start: Tensor, target: Named, iterations: int, progress: Progress | None
     ) -> tuple[Tensor, Tensor]:
         """What some steps add to channels, and their losses before and after."""
-        change = Change(self.setup.transform, start, self.step)
-        options: dict[str, Any] = {**self.descent, "iterations": iterations, "progress": progress}
-        return solve(change, self.statistics, self.loss, target, **options)
+
+        def work(part: slice, report: Progress | None) -> tuple[Tensor, Tensor]:
+            change = Change(self.setup.transform, start[part], self.step, self._gain(start[part]))
+            own_target = {name: x[part] for name, x in target.items()}
+            options: dict[str, Any] = {**self.descent, "iterations": iterations, "progress": report}
+            return solve(change, self.statistics, self.loss, own_target, **options)
+
+        changes, losses = in_lanes(work, len(start), start.device, progress)
+        return changes, losses
 
     def targets(self, seed: int, numbers: range) -> Named:
         """The statistics that some realisations are to have."""
@@ -122,6 +132,9 @@ class Sampler:
         # Maps larger than the examples scatter less.
         amplitude = min(1.0, math.sqrt(self.setup.area / math.prod(self.grid)))
         return draw_targets(self.statistics, target, streams, amplitude, self.resample_of)
+
+    def _gain(self, start: Tensor) -> Tensor | float:
+        return gain_of_steps(self.setup.transform, start) if self.start else 1.0
 
     def _polished(self, maps: Tensor, target: Named) -> Tensor:
         """Maps with the last few percent of their spectra and histograms made up."""

@@ -24,8 +24,10 @@ OWN_ENVELOPES = ("example", "none")
 """The values of `envelope` that name no other map."""
 SIDES = (8, 16384)
 MOST_ITERATIONS = 100_000
-ITERATIONS = {"default": (24, 30), "paper": (100, 200), "gaussian": (100, 200)}
+ITERATIONS = {"default": (20, 30), "paper": (100, 200), "gaussian": (100, 200)}
 """The defaults, for one band and for several."""
+HELD_ITERATIONS = (24, 30)
+"""The same where maps are given. Their steps are not shortened at bright pixels, and gain less."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +107,7 @@ class ModelSettings(Settings):
         scatter = self.scatter or ("natural" if is_default and not conditional else "none")
         iterations = self.iterations
         if iterations is None:
-            iterations = ITERATIONS[self.model][bands > 1]
+            iterations = (HELD_ITERATIONS if conditional else ITERATIONS[self.model])[bands > 1]
         return dataclasses.replace(self, scatter=scatter, iterations=iterations)
 
 

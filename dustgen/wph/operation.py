@@ -5,7 +5,8 @@ derivative (second order, forward mode, `torch.func`), `with_all_derivatives` se
 autograd then follows plain torch formulas.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
@@ -18,9 +19,27 @@ from torch.autograd.function import Function, FunctionCtx
 PLAIN = ContextVar("plain", default=False)
 """Whether autograd follows every step, so that none may work in place or hide from it."""
 
+_ROUGH = ContextVar("rough", default=False)
+
 LinearMap = Callable[[Tensor], Tensor]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+@contextmanager
+def rough_gradients() -> Iterator[None]:
+    """A block whose gradients need only two digits, as those of a descent do. Values stay exact."""
+    token = _ROUGH.set(True)
+    try:
+        yield
+    finally:
+        _ROUGH.reset(token)
+
+
+def gradient_dtype(x: Tensor) -> torch.dtype:
+    """bfloat16 for rough gradients on a CPU that multiplies it quickly, and otherwise that of x."""
+    is_quick = x.is_cpu and torch.backends.mkldnn.enabled and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if _ROUGH.get() and is_quick and x.dtype == torch.float32 else x.dtype
 
 
 def uncompiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -1,5 +1,7 @@
 """Models as files, models of many examples, and a model's loss in one's own code."""
 
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pytest
@@ -217,3 +219,22 @@ def test_a_saved_model_and_the_options_for_given_maps(cloud, tmp_path, monkeypat
     assert main(command) == 2
     assert main([*command, "--given", "stack.npy", "--axes", "realisation"]) == 0
     assert np.array_equal(dustgen.read("c.h5").field("I")[:, 0], intensity)
+
+
+def test_a_released_model_file_still_means_what_it_did():
+    folder = Path(__file__).parent / "released"
+    model = Model.load(folder / "model_format_1.h5")
+    example = dustgen.read(folder / "model_format_1_example.h5")
+    assert model.loss(example).item() < 1e-6
+    before, after = model.sample(seed=0).provenance["loss"]
+    assert after < 0.2 * before
+
+
+def test_a_statistic_with_no_weight_is_not_fitted(tmp_path):
+    example, path = lognormal(0), tmp_path / "model.h5"
+    model = Model(example, iterations=2, emphasis={"patterns": 0})
+    assert not [name for name in model.statistics(example) if name.startswith("patterns")]
+    model.save(path)
+    np.testing.assert_array_equal(Model.load(path).sample(seed=1).data, model.sample(seed=1).data)
+    with pytest.raises(DustgenError, match="emphasis of 0 on patterns"):
+        Model.load(path, emphasis={"patterns": 100})

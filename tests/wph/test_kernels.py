@@ -133,7 +133,7 @@ CASES = {
         [wavy(2, 3, 5, 6), wavy(2, 4, 5, 6)],
     ),
     "responses, in one strip": response_case(2, 7, 6),
-    "responses, in three": response_case(1, 9, 600),
+    "responses, in three": response_case(1, 9, 2100),
     "gram": (sums.gram, lambda rows: rows @ rows.mT, [real(2, 3, 9)]),
     "fork": (
         lambda a, b: operation.with_all_derivatives(sums.dot, a, b),
@@ -181,3 +181,19 @@ def test_every_kernel_has_a_case():
     kernels = {*Function.__subclasses__(), *operation.Operation.__subclasses__()}
     ours = {kind.__name__ for kind in kernels if kind.__module__.startswith("dustgen.wph")}
     assert ours - {"Operation"} == tested
+
+
+def test_rough_gradients_have_two_digits_and_leave_values_exact(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    maps, filters = real(1, 2, 20, 24).float().requires_grad_(), real(6, 2, 3, 3).float()
+    weights = real(6, 12).float()
+
+    def value_and_gradient():
+        products = responses.response_moments(maps, filters)[1]
+        return products, torch.autograd.grad((products * weights).sum(), maps)[0]
+
+    value, gradient = value_and_gradient()
+    with operation.rough_gradients():
+        rough_value, rough_gradient = value_and_gradient()
+    assert rough_value.equal(value)
+    assert 0 < (rough_gradient - gradient).norm() < 0.02 * gradient.norm()

@@ -1,5 +1,7 @@
 """The statistics that a model can match. Each is a subclass of `Statistic` in a file of its own."""
 
+from collections.abc import Mapping
+
 from dustgen.synthesis.statistics.base import Named, Statistic
 from dustgen.synthesis.statistics.coherence import Coherence
 from dustgen.synthesis.statistics.histogram import Histograms
@@ -25,5 +27,13 @@ MODELS: dict[str, tuple[type[Statistic], ...]] = {
     "gaussian": (WaveletPower,),
 }
 """The statistics of each model."""
+OPTIONAL = ("patterns", "coherence", "local_power")
+"""Statistics that are neither fitted nor measured if their `emphasis` is 0."""
 
-__all__ = ["MODELS", "Named", "Statistic"]
+
+def is_measured(name: str, emphasis: Mapping[str, float] | None) -> bool:
+    """Whether a statistic has a part in a model with some `emphasis`."""
+    return name not in OPTIONAL or (emphasis or {}).get(name) != 0
+
+
+__all__ = ["MODELS", "OPTIONAL", "Named", "Statistic", "is_measured"]

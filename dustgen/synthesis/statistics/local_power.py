@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dustgen.maps.fourier import to_modes, to_pixels
+from dustgen.maps.fourier import to_pixels
 from dustgen.synthesis.covariance import shape_of
 from dustgen.synthesis.setup import ChannelMaps, Setup
 from dustgen.synthesis.statistics.base import LossWeights, Named, Statistic, Term
 from dustgen.wph.harmonics import squared_modulus
-from dustgen.wph.transforms import resize, unfolded
+from dustgen.wph.transforms import box_of, half_transform, unfolded
 from dustgen.wph.wavelets import Shape, fast_side, frequencies
 
 BANDS = ((3.0, 16.0), (10.0, 48.0))
@@ -70,8 +70,8 @@ class LocalPower(Statistic):
                 weights = channels.weights(2 * j + 2, grid)[:, 0]
                 power, quadrupole = (_tapered(x, weights) for x in (power, quadrupole))
 
-            power = resize(to_modes(power), box)
-            turned = resize(to_modes(quadrupole), box) * band.turn
+            power = unfolded(half_transform(power), grid, box)
+            turned = box_of(quadrupole, box) * band.turn
             mirrored = turned.flip(-2, -1).roll((1, 1), (-2, -1)).conj()
             even, odd = (turned + mirrored) / 2, (turned - mirrored) / 2
             kinds = torch.stack([power, even, odd, power + even, power - even], 1)

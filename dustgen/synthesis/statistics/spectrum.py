@@ -126,5 +126,5 @@ class PowerSpectra(Statistic):
             "spectrum.octaves": octaves,
             "spectrum.cross": rings(3),
         }
-        whitening = window / amplitude / math.sqrt(math.prod(shape))
+        whitening = (window / amplitude / math.sqrt(math.prod(shape))).to(torch.complex64)
         return _SpectrumGrid(whitening, smooth / octaves.spread(octaves.mean(smooth)), cells)
