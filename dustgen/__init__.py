@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from dustgen.maps import Maps
     from dustgen.separation import separate
     from dustgen.sky.cloud import simulate
-    from dustgen.sky.observation import observe
+    from dustgen.survey import observe
     from dustgen.synthesis import Model, denoise
     from dustgen.validation import validate
 
@@ -25,7 +25,7 @@ _HOMES = {
     "read": "io",
     "write": "io",
     "simulate": "sky.cloud",
-    "observe": "sky.observation",
+    "observe": "survey",
     "Model": "synthesis",
     "denoise": "synthesis",
     "Galaxy": "galaxy",
@@ -41,6 +41,7 @@ _PACKAGES = (
     "sky",
     "synthesis",
     "galaxy",
+    "survey",
     "separation",
     "validation",
     "inference",

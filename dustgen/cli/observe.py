@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import dustgen
 from dustgen.cli.options import (
     Device,
     Inputs,
@@ -15,8 +16,10 @@ from dustgen.cli.options import (
     progress_bar,
     reads_maps,
 )
+from dustgen.errors import DustgenError
 
 if TYPE_CHECKING:
+    from dustgen.maps import Maps
     from dustgen.sky.observation import Observation
 
 
@@ -32,6 +35,26 @@ def observe(
             "file; join them with +.",
         ),
     ],
+    dust_model: Annotated[
+        str | None,
+        option(
+            "galaxy|gaussian", "The foregrounds, without INPUT; the Galaxy by default.", "--dust"
+        ),
+    ] = None,
+    n: Annotated[
+        int | None, option("N", "How many skies; one, or as many as INPUT has.", "-n")
+    ] = None,
+    nside: Annotated[int | None, option("N", "Of HEALPix maps; that of INPUT, or 256.")] = None,
+    like: Annotated[str | None, option("FILE", "Observe on the pixels of this map.")] = None,
+    hits: Annotated[
+        str | None,
+        option("FILE|none", "A hit map; on the sphere, the instrument's own survey by default."),
+    ] = None,
+    hits_frame: Annotated[str | None, option("G|C|E", "That of a hit map with none.")] = None,
+    splits: Annotated[int, option("K", "Also make K splits, with independent noise.")] = 1,
+    bandpasses: Annotated[
+        str | None, option("FOLDER|A,B", "Measured bandpasses for the instrument's bands.")
+    ] = None,
     components: Annotated[
         str, option("A,B", "Besides dust: cmb, synchrotron, freefree, ame, sz, co; or none.")
     ] = "cmb,synchrotron",
@@ -55,7 +78,9 @@ def observe(
     settings: Annotated[
         list[str] | None,
         option(
-            "NAME=VALUE", "Another parameter, such as synchrotron.beta=-3. Repeatable.", "--set"
+            "NAME=VALUE",
+            "Another parameter, such as synchrotron.beta=-3 or galaxy.te=0.3. Repeatable.",
+            "--set",
         ),
     ] = None,
     noise_factor: Annotated[
@@ -71,6 +96,13 @@ def observe(
         str | None, option("FWHM", "One beam in place of the instrument's.")
     ] = None,
     out_unit: Annotated[str, option("UNIT", "Of the data.")] = "uK_CMB",
+    pixel_window: Annotated[
+        bool, typer.Option(help="Whether HEALPix maps are averaged over their pixels.")
+    ] = True,
+    truth: Annotated[bool, typer.Option(help="Whether to keep the components' maps.")] = True,
+    store: Annotated[
+        str | None, option("FOLDER", "Keep the Galaxy's realisations here, and reuse them.")
+    ] = None,
     seed: Seed = None,
     start: Annotated[
         int, option("I", "The index of the first sky, to observe a set in parts with one seed.")
@@ -78,22 +110,29 @@ def observe(
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Observe dust realisations and other components with an instrument, and keep the truth."""
+    """Observe the Galaxy, or dust maps, and the CMB with an instrument, and keep the truth."""
     from dustgen.io import RICH_SUFFIXES, check_output
     from dustgen.settings import assignments
-    from dustgen.sky import instruments, observation
+    from dustgen.sky import instruments
 
     check_output(output, overwrite, RICH_SUFFIXES)
     chosen = instruments.instrument(instrument)
     parameters = assignments(settings or ())
-    # For one file --pixel-size may differ from its own, and so rescale it.
-    # Several need it to be brought to one grid.
-    is_one_file = len(inputs.paths or ()) == 1
-    dust = replace(inputs, pixel_size=None).read() if is_one_file else inputs.read()
+    dust = _dust(inputs, dust_model)
     with progress_bar("Observing") as progress:
-        result = observation.observe(
+        result = dustgen.observe(
             dust,
             chosen,
+            n=n,
+            nside=nside,
+            like=like,
+            hits=hits,
+            hits_frame=hits_frame,
+            splits=splits,
+            bandpasses=bandpasses,
+            pixel_window=pixel_window,
+            truth=truth,
+            store=store,
             components=components,
             r=r,
             lensing=lensing,
@@ -126,7 +165,27 @@ def observe(
         )
     skies = "1 sky" if len(result.data) == 1 else f"{len(result.data)} skies"
     seed = result.data.provenance["seed"]
-    typer.echo(f"Wrote {output}: the data and the truth of {skies}, with seed {seed}.")
+    parts = "the data" + f", in {splits} splits," * (splits > 1) + " and the truth" * truth
+    typer.echo(f"Wrote {output}: {parts} of {skies}, with seed {seed}.")
+
+
+def _dust(inputs: Inputs, model: str | None) -> "Maps | str | None":
+    """The maps of INPUT; or else "gaussian", or None for the Galaxy."""
+    if inputs.paths and model:
+        raise DustgenError("INPUT and --dust each give the dust: keep one of them")
+    if inputs.paths:
+        # For one file --pixel-size may differ from its own, and so rescale it.
+        # Several need it to be brought to one grid.
+        return replace(inputs, pixel_size=None).read() if len(inputs.paths) == 1 else inputs.read()
+    if inputs.options():
+        name = min(inputs.options()).replace("_", "-")
+        raise DustgenError(
+            f"--{name} describes INPUT, and there is none: choose what is observed with --hits, "
+            "--like, --out-freqs, --out-fields, --out-beam and --out-unit"
+        )
+    if model not in (None, "galaxy", "gaussian"):
+        raise DustgenError(f"--dust is {model}: give galaxy or gaussian, or dust maps as INPUT")
+    return model if model == "gaussian" else None
 
 
 def _summary(result: "Observation") -> str:
@@ -136,11 +195,22 @@ def _summary(result: "Observation") -> str:
     data = result.data
     record = data.provenance["observation"]
     values = [f"{name} = {x:.6g}" for name, x in record["parameters"].items() if x is not None]
-    beta = np.nanmedian(result.truth["dust.beta"][0].data)
-    temperature = np.nanmedian(result.truth["dust.temperature"][0].data)
-    lines = [
-        f"Sky: {', '.join(record['components'])}; {', '.join(values)}",
-        f"Dust: median β {beta:.3g} and T {temperature:.3g} K",
+    lines = [f"Sky: {', '.join(record['components'])}; {', '.join(values)}"]
+    if "dust.beta" in result.truth and record["dust"].get("model") != "galaxy":
+        beta = np.nanmedian(result.truth["dust.beta"][0].data)
+        temperature = np.nanmedian(result.truth["dust.temperature"][0].data)
+        lines.append(f"Dust: median β {beta:.3g} and T {temperature:.3g} K")
+    if data.healpix:
+        window = "beam and pixel window" if record["transfer"]["pixel_window"] else "beam alone"
+        grid = f"nside {data.healpix.nside}, frame {data.healpix.frame or 'unknown'}"
+        lines.append(f"Maps: {grid}; {window}, to ℓ = {record['transfer']['lmax']}")
+    if result.hits is not None:
+        hits = result.hits.data
+        lines.append(
+            f"Survey: {(hits > 0).mean():.0%} of the pixels, with mean hits of {hits.mean():.3g}; "
+            "the noise below is that at hits of 1"
+        )
+    lines += [
         *(f"Note: {note}" for note in data.notes),
         f"{'GHz':>8} {'beam':>7}  noise of {', '.join(data.fields)} in a pixel, {data.units[0]}",
     ]

@@ -62,10 +62,14 @@ class StoredGalaxy(Galaxy):
         return Path(self.folder).expanduser() / f"{name}.h5"
 
     def realisation_on(
-        self, grid: SkyGrid, key: tuple[int, int], progress: Progress | None = None
+        self,
+        grid: SkyGrid,
+        key: tuple[int, int],
+        progress: Progress | None = None,
+        needs_texture: bool = True,
     ) -> Realisation:
         """That of a seed and a number, refined only where a grid needs it."""
-        return self._drawn(key, grid, progress)
+        return self._drawn(key, grid, progress, needs_texture)
 
     def _drawn(
         self,

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from dustgen.maps.frames import frame_rotation
+
 
 @lru_cache(maxsize=4)
 def rings(nside: int) -> dict[str, Any]:
@@ -54,6 +56,17 @@ def analysis(values: np.ndarray, nside: int, lmax: int) -> np.ndarray:
     settings = _settings(stack, nside, lmax)
     alm = ducc0.sht.pseudo_analysis(map=stack, maxiter=4, epsilon=1e-10, **settings)[0]
     return alm.reshape(*values.shape[:-1], -1)
+
+
+def rotated(alm: np.ndarray, lmax: int, source: str | None, target: str | None) -> np.ndarray:
+    """Coefficients (row, ℓm) turned between frames, G, C or E. An unknown one is the other."""
+    from ducc0.sht import rotate_alm
+    from scipy.spatial.transform import Rotation
+
+    if source is None or target in (source, None):
+        return alm
+    angles = Rotation.from_matrix(frame_rotation(source, target)).as_euler("zyz")
+    return np.stack([rotate_alm(row, lmax, *angles, torch.get_num_threads()) for row in alm])
 
 
 def _settings(stack: np.ndarray, nside: int, lmax: int) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """The random numbers of a mock observation, and the instrument's noise that is made of them."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from scipy.linalg import helmert
 from torch import Tensor
 
 from dustgen.errors import DustgenError
@@ -13,7 +15,7 @@ from dustgen.maps.geometry import Flat
 from dustgen.maps.noise_power import variance_ratio
 from dustgen.runtime import generator
 from dustgen.sky.bands import conversion
-from dustgen.sky.instruments import Instrument
+from dustgen.sky.instruments import Channel, Instrument
 
 Random = torch.Generator | Sequence[tuple[int, ...]]
 """One stream for a whole batch, or a key, such as (seed, index), for each realisation."""
@@ -33,6 +35,42 @@ def white_noise(random: Random, purpose: int, shape: Sequence[int], device: torc
     for one, key in zip(noise, random, strict=True):
         one.normal_(generator=generator(*key, purpose))
     return noise.to(device)
+
+
+def noise_purpose(channel: Channel, field: str, number: int = 0) -> int:
+    """What sets apart the stream of one of the independent draws of a channel's noise."""
+    name = channel.noise_key(field) + (f" draw {number}" if number else "")
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
+
+
+def white_levels(
+    instrument: Instrument, fields: Sequence[str], unit: str, pixel_size: float | None
+) -> np.ndarray:
+    """The rms of white noise in a pixel, (band, field). It is 0 if no depth is stated."""
+    if all(channel.depth_i is None for channel in instrument.channels):
+        return np.zeros((len(instrument.channels), len(fields)))
+    factors = conversion(instrument.bands, "uK_RJ", unit)
+    return instrument.noise(fields, pixel_size) * factors[:, None]
+
+
+def with_splits(
+    signal: np.ndarray, draw: Callable[[int], np.ndarray], factor: float, count: int
+) -> dict[str, np.ndarray]:
+    """The "data", and if `count` is above one the splits, "split_1" and so on, whose mean it is.
+
+    `draw(j)` is the j-th independent draw n_j of the data's noise. Split k has the noise
+    n_0 + √K Σ_j H_jk n_j, where the rows of H are orthonormal and sum to zero. So the splits are
+    independent, and the data do not depend on their number K.
+    """
+    data = signal + factor * draw(0) if factor else signal
+    if count == 1:
+        return {"data": data}
+    splits = [data.copy() for _ in range(count)]
+    for number, row in enumerate(helmert(count) if factor else (), 1):
+        noise = draw(number)
+        for split, weight in zip(splits, row.tolist(), strict=True):
+            split += factor * math.sqrt(count) * weight * noise
+    return {"data": data} | {f"split_{k}": split for k, split in enumerate(splits, 1)}
 
 
 class InstrumentNoise:
@@ -58,10 +96,7 @@ class InstrumentNoise:
         self._grid = grid
         self._fields = fields
         self._channels = channels
-        self._white = np.zeros((len(channels), len(fields)))
-        if any(channel.depth_i is not None for channel in channels):
-            factors = conversion(instrument.bands, "uK_RJ", unit)
-            self._white = instrument.noise(fields, grid.pixel_size) * factors[:, None]
+        self._white = white_levels(instrument, fields, unit, grid.pixel_size)
 
         self.rms = self._white.copy()
         self._filters: dict[int, Tensor] = {}
@@ -73,12 +108,11 @@ class InstrumentNoise:
                 self._filters[band] = torch.tensor(gain, dtype=torch.float32, device=device)
                 self.rms[band] *= np.sqrt(variance_ratio(spectrum, grid))
 
-    def add(self, maps: Tensor, factor: Tensor, random: Random) -> None:
+    def add(self, maps: Tensor, factor: Tensor, random: Random, number: int = 0) -> None:
         """Add noise to maps (realisation, band, field, y, x), times a factor for each one."""
         height, width = self._grid.shape
         for band, field in np.argwhere(self._white).tolist():
-            name = self._channels[band].noise_key(self._fields[field])
-            purpose = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8])
+            purpose = noise_purpose(self._channels[band], self._fields[field], number)
             grid = self._grid.sky if band in self._filters else self._grid
             noise = white_noise(random, purpose, (len(maps), *grid.shape), maps.device)
             if band in self._filters:

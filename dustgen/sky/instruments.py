@@ -19,12 +19,13 @@ from dustgen.maps.axes import MAX_CHANNELS
 from dustgen.maps.grid import checked_pixel_size
 from dustgen.sky.bands import Band, as_bands, conversion
 from dustgen.sky.columns import frequency_unit
+from dustgen.sky.survey_fields import SurveyField, survey_fields
 from dustgen.sky.tables import read_bandpass, read_toml
 
 FOLDER = Path(__file__).parent / "data"
 KEYS = (
     *("freq", "beam", "width", "bandpass", "bandpass_unit", "bandpass_column", "response"),
-    *("depth_i", "depth_p", "depth_unit", "knee", "slope"),
+    *("depth_i", "depth_p", "depth_unit", "knee", "slope", "depth_at", "survey"),
 )
 """What a band may state. At the top of a file, any of them applies to every band."""
 
@@ -44,6 +45,10 @@ class Channel:
         measured. `depth_i` defaults to `depth_p` / √2.
     knee, slope
         The noise power is white times 1 + (ℓ / knee)^slope.
+    depth_at
+        Under a hit map, whether the depths are those of the "deepest" pixel or of the "mean" hits.
+    survey
+        The `SurveyField`s that it observes, or none for the whole sky.
     origin
         The instrument that it first belonged to, which sets this. It keeps the channel's noise
         apart from that of any like it, and the same in any selection or union of channels.
@@ -56,6 +61,8 @@ class Channel:
     knee: float = 0.0
     slope: float = -2.0
     origin: str = dataclasses.field(default="", compare=False)
+    depth_at: str = "deepest"
+    survey: tuple[SurveyField, ...] = ()
 
     def __post_init__(self) -> None:
         keep = partial(object.__setattr__, self)
@@ -69,6 +76,9 @@ class Channel:
             keep("depth_i", self.depth_p / math.sqrt(2))
         keep("knee", _number(self.knee, "knee", 0))
         keep("slope", _number(self.slope, "slope", -10, 0 if self.knee else math.inf))
+        if self.depth_at not in ("deepest", "mean"):
+            raise DustgenError(f"depth_at is {self.depth_at!r}: give deepest or mean")
+        keep("survey", survey_fields(self.survey))
 
     def depth(self, field: str) -> float | None:
         """The depth of I, Q, U, E or B."""
@@ -310,7 +320,9 @@ def _channel(entry: dict[str, Any], folder: Path) -> Channel:
         raise DustgenError("1/f noise needs both a knee and a slope")
     band = _band(entry, folder)
     to_rj = float(conversion([band], str(entry.get("depth_unit", "uK_CMB")), "uK_RJ")[0])
-    stated = {key: entry[key] for key in entry.keys() & {"beam", "knee", "slope"}}
+    stated = {
+        key: entry[key] for key in entry.keys() & {"beam", "knee", "slope", "depth_at", "survey"}
+    }
     for key in entry.keys() & {"depth_i", "depth_p"}:
         stated[key] = to_rj * _number(entry[key], key, 0)
     return Channel(band, **stated)
@@ -327,9 +339,21 @@ def _band(entry: dict[str, Any], folder: Path) -> Band:
         return replace(Band.delta(freq), response=response)
 
     path = folder / os.path.expanduser(str(entry["bandpass"])).replace("\\", "/")
-    column = entry.get("bandpass_column")
+    return measured_band(
+        path, freq, response, entry.get("bandpass_column"), entry.get("bandpass_unit")
+    )
+
+
+def measured_band(
+    path: Path,
+    freq: float | None = None,
+    response: str = "intensity",
+    column: str | None = None,
+    unit: str | None = None,
+) -> Band:
+    """The band of a table. `column` is that of its response, and `unit` that of its frequencies."""
     axis, transmission, axis_name = read_bandpass(path, None if column is None else str(column))
-    unit = entry.get("bandpass_unit") or frequency_unit(axis_name)
+    unit = unit or frequency_unit(axis_name)
     rows = axis != 0
     nu = [units.frequency(f"{value} {unit}") for value in axis[rows].tolist()]
     return Band.tabulated(nu, transmission[rows], freq, response)

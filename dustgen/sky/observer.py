@@ -95,24 +95,22 @@ class Observer:
         self._freqs, self._to_rj = brightness_factors(example)
         self._grid = _flat_grid(example)
         self.periodic = self._grid.periodic
-        self.fields = _checked_fields(example.fields, fields)
-        self.instrument = _measuring(instruments.instrument(instrument), self.fields)
-        _check_output(example, self.instrument, self.fields, self.unit)
+        self.fields = checked_fields(example.fields, fields)
+        self.instrument = measuring(instruments.instrument(instrument), self.fields)
+        channels = len(self.instrument.channels) * len(self.fields)
+        bytes_per_value = BYTES_PER_VALUE + fitting_bytes(example) / channels
+        check_output(self.instrument, self.fields, self.unit, example.shape, bytes_per_value)
 
-        self.components = _checked_components(components, self.fields)
+        self.components = checked_components(components, self.fields, self.instrument)
         self.defaults = default_parameters(self.components)
         bands = self.instrument.bands
         self._models = {
             name: SkyModel([name], bands, self.unit, device=device) for name in self.components
         }
-        if "co" in self._models and not self._models["co"].mixing().any():
-            raise DustgenError(
-                f"no band of {self.instrument.name} holds a CO line: "
-                "leave co out, or give bandpasses"
-            )
 
         # The sky is made at the dust's beam, and each band applies the rest of its own.
-        self.beam, beams = _beams(example, self.instrument)
+        self.beam = own_beam(example)
+        beams = observed_beams(self.beam, self.instrument)
         self._smoothing = extra_width(self.beam, beams)
         self._transfer = self._grid.beam(self._smoothing[:, None], self.device).float()
         self._random_sky = RandomSky(self._grid, self.fields, self.beam, self.device)
@@ -236,6 +234,26 @@ class Observer:
         spectra = self._spectra(dust, parameters, None)
         return torch.stack([spectra.beta, spectra.temperature], 1)
 
+    @computation()
+    def noise_maps(self, keys: Sequence[tuple[int, ...]], number: int = 0) -> Tensor:
+        """Draw the instrument's noise alone.
+
+        Parameters
+        ----------
+        keys
+            One for each realisation, such as (seed, index).
+        number
+            Which of the independent draws. Number 0 is the noise of a call.
+
+        Returns
+        -------
+        Tensor
+            (realisation, band, field, y, x).
+        """
+        maps = torch.zeros(len(keys), *self.template.sizes[1:], device=self.device)
+        self._noise.add(maps, maps.new_ones(len(keys)), keys, number)
+        return maps
+
     def clips_cmb(self, values: Values) -> bool:
         """Whether a negative r leaves some mode of the CMB with less than no power.
 
@@ -333,19 +351,24 @@ def _flat_grid(dust: Maps) -> Flat:
     grid = geometry_of(dust)
     if not isinstance(grid, Flat) or grid.pixel_size is None:
         raise DustgenError(
-            "observing needs a flat map and its scale: give --patch for HEALPix, or --pixel-size"
+            "this needs a flat map and its scale: give --pixel-size, or HEALPix to dustgen.observe"
         )
     return grid
 
 
-def _beams(dust: Maps, instrument: Instrument) -> tuple[float, np.ndarray]:
-    """The FWHM in arcmin of the dust, and of the data in each band."""
+def own_beam(dust: Maps) -> float:
+    """The FWHM in arcmin of dust maps."""
     by_field = np.zeros(1) if dust.beams is None else dust.beams[0]
     own = float(by_field.max())
     if np.ptp(by_field) > 1e-6 * own:
         raise DustgenError(
             "the fields of the dust maps have different beams: smooth them to the widest"
         )
+    return own
+
+
+def observed_beams(own: float, instrument: Instrument) -> np.ndarray:
+    """The FWHM in arcmin of the data in each band, given the dust's `own`."""
     beams = np.where(instrument.beams > 0, instrument.beams, own)
     for freq, beam in zip(instrument.freqs, beams, strict=True):
         if beam < own * (1 - 1e-6):
@@ -354,10 +377,16 @@ def _beams(dust: Maps, instrument: Instrument) -> tuple[float, np.ndarray]:
                 f"finer than the dust's own {own:.4g}′: "
                 "leave that band out with --out-freqs, or observe at a wider beam with --out-beam"
             )
-    return own, beams
+    return beams
 
 
-def _check_output(dust: Maps, instrument: Instrument, fields: Sequence[str], unit: str) -> None:
+def check_output(
+    instrument: Instrument,
+    fields: Sequence[str],
+    unit: str,
+    shape: tuple[int, int],
+    bytes_per_value: float,
+) -> None:
     """Refuse data that are too large to make, or in a unit that cannot hold them."""
     bands = len(instrument.channels)
     remedy = "observe fewer with --out-freqs"
@@ -365,8 +394,7 @@ def _check_output(dust: Maps, instrument: Instrument, fields: Sequence[str], uni
         raise DustgenError(
             f"{bands} bands of {len(fields)} fields are more than {MAX_CHANNELS} channels: {remedy}"
         )
-    bytes_per_value = BYTES_PER_VALUE + fitting_bytes(dust) / (bands * len(fields))
-    check_memory((bands, len(fields), *dust.shape), bytes_per_value, f"{remedy}, or a smaller map")
+    check_memory((bands, len(fields), *shape), bytes_per_value, f"{remedy}, or a smaller map")
 
     remedy = "give --out-unit MJy/sr"
     if not units.is_intensity(unit) or unit.endswith(("K", "/beam", "/pixel")):
@@ -377,7 +405,8 @@ def _check_output(dust: Maps, instrument: Instrument, fields: Sequence[str], uni
             raise DustgenError(f"data at {freq:g} GHz are beyond float32 in {unit}: {remedy}")
 
 
-def _checked_fields(own: tuple[str, ...], given: str | Sequence[str] | None) -> tuple[str, ...]:
+def checked_fields(own: tuple[str, ...], given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The fields to observe, which are by default the dust's `own`."""
     wanted = own if given is None else field_names(given)
     within_reach = set(own)
     if {"Q", "U"} <= within_reach or {"E", "B"} <= within_reach:
@@ -389,7 +418,9 @@ def _checked_fields(own: tuple[str, ...], given: str | Sequence[str] | None) -> 
     return wanted
 
 
-def _checked_components(given: Any, fields: Sequence[str]) -> tuple[str, ...]:
+def checked_components(
+    given: Any, fields: Sequence[str], instrument: Instrument
+) -> tuple[str, ...]:
     """The components besides dust, in a fixed order."""
     listed = given if isinstance(given, set) else units.listed(given)
     names = {str(name).lower() for name in listed} - {"", "none", "dust"}
@@ -401,10 +432,14 @@ def _checked_components(given: Any, fields: Sequence[str]) -> tuple[str, ...]:
                 f"{name} is not polarised, and I is not among the fields {','.join(fields)}: "
                 "leave it out"
             )
+    if "co" in names and not SkyModel(["co"], instrument.bands).mixing().any():
+        raise DustgenError(
+            f"no band of {instrument.name} holds a CO line: leave co out, or give bandpasses"
+        )
     return tuple(name for name in OBSERVABLE if name in names)
 
 
-def _measuring(instrument: Instrument, fields: Sequence[str]) -> Instrument:
+def measuring(instrument: Instrument, fields: Sequence[str]) -> Instrument:
     """The instrument without the channels that measure only I, if polarisation is wanted."""
     if set(fields) == {"I"}:
         return instrument

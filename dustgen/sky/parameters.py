@@ -23,9 +23,16 @@ OBSERVABLE = {
     "co": {"co": 1.0},
 }
 """The components that can be observed, and their parameters besides those of their laws."""
-SIGNED = ("r", "dust.tilt", "dust.beta", "synchrotron.beta", "synchrotron.curvature")
+SIGNED = (
+    "r",
+    "dust.tilt",
+    "dust.beta",
+    "synchrotron.beta",
+    "synchrotron.curvature",
+    *("dust.slope", "synchrotron.slope", "galaxy.slope", "galaxy.tb"),
+)
 """A negative r is no sky, but a prior may reach there. The CMB's power is then clipped at zero."""
-AMPLITUDE_UNITS = {"synchrotron": "uK2", "freefree": "pc cm-6", "co": "K km/s"}
+AMPLITUDE_UNITS = {"dust.power": "uK2", "synchrotron": "uK2", "freefree": "pc cm-6", "co": "K km/s"}
 """Of the amplitudes that have one."""
 
 
@@ -45,7 +52,7 @@ def default_parameters(components: Sequence[str]) -> dict[str, float | None]:
 
 
 def checked_parameters(
-    given: Mapping[str, Any], defaults: Mapping[str, Any], count: int, device: torch.device
+    given: Mapping[str, Any], defaults: Mapping[str, Any], count: int, device: torch.device | str
 ) -> dict[str, Tensor]:
     """Every parameter that has a value, in float32, for each of `count` realisations."""
     unknown = given.keys() - defaults.keys()
@@ -60,7 +67,7 @@ def checked_parameters(
     }
 
 
-def _checked(name: str, given: Any, count: int, device: torch.device) -> Tensor:
+def _checked(name: str, given: Any, count: int, device: torch.device | str) -> Tensor:
     is_bare = isinstance(given, Tensor | float | int)
     numbers = given if is_bare else real_values(given, parameter_unit(name))
     values = torch.as_tensor(numbers, dtype=torch.float32, device=device).flatten()
@@ -68,7 +75,7 @@ def _checked(name: str, given: Any, count: int, device: torch.device) -> Tensor:
         sign, allowed = "finite", values.isfinite()
     elif name.endswith("correlation"):
         sign, allowed = "finite", values.abs() <= 1
-    elif name.endswith(("temperature", "peak")):
+    elif name.endswith(("temperature", "peak", "bb_ee")):
         sign, allowed = "positive", values.isfinite() & (values > 0)
     else:
         sign, allowed = "non-negative", values.isfinite() & (values >= 0)

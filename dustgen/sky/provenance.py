@@ -1,5 +1,7 @@
 """What the provenance of a mock observation says of its instrument and its noise."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from dustgen.errors import DustgenError
@@ -7,7 +9,8 @@ from dustgen.maps import Maps, Noise
 from dustgen.sky.bands import Band, conversion
 from dustgen.sky.instruments import Instrument
 
-FORMAT = 2
+FORMAT = 3
+"""Format 3 adds surveys to the instrument, and the "transfer" of maps of the sphere."""
 
 
 def recorded(maps: Maps) -> tuple[Instrument, Noise | None] | None:
@@ -49,4 +52,5 @@ def with_recorded_noise(data: Maps) -> Maps:
     if data.provenance["observation"]["parameters"]["noise"] == 0:
         return data
     factors = conversion(instrument.bands, "uK_RJ", str(data.units[0]))
-    return data.replace(noise=noise.scaled(factors[:, None]))
+    depth = data.noise and data.noise.depth
+    return data.replace(noise=replace(noise.scaled(factors[:, None]), depth=depth))

@@ -1,13 +1,17 @@
 """The settings of a mock observation."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dustgen.errors import DustgenError, whole_number
+from dustgen.io.manifest import MOST_REALISATIONS
 from dustgen.maps import Noise, units
 from dustgen.maps.grid import checked_pixel_size
 from dustgen.settings import Settings
 from dustgen.sky.instruments import Instrument
+from dustgen.sky.measured import with_bandpasses
 from dustgen.sky.parameters import parameter_unit
 
 SKY_KEYWORDS = {
@@ -18,6 +22,8 @@ SKY_KEYWORDS = {
     "noise": "noise",
 }
 """The settings that are also `parameters` of the sky, and their names there."""
+MOST_SPLITS = 64
+SPECTRA = ("TT", "EE", "BB")
 
 
 @dataclass(frozen=True)
@@ -46,13 +52,30 @@ class ObservationSettings(Settings):
     pixel_size: float | None = None
     unit: str = "uK_CMB"
     start: int = 0
+    n: int | None = None
+    splits: int = 1
+    hits: Any = None
+    hits_frame: str | None = None
+    nside: int | None = None
+    like: Any = None
+    bandpasses: Any = None
+    pixel_window: bool = True
+    truth: bool = True
+    store: Any = None
 
     def __post_init__(self) -> None:
         self._keep("start", whole_number("the start", self.start, 0))
+        self._keep("splits", whole_number("the number of splits", self.splits, 1, MOST_SPLITS))
+        if self.n is not None:
+            self._keep("n", whole_number("n", self.n, 1, MOST_REALISATIONS))
         self._keep("dust_ell", units.one_number(self.dust_ell, "the multipole"))
         self._check_parameters()
         if self.dust_amplitude is not None:
             amplitude = units.one_number(self.dust_amplitude, "the dust's amplitude", "uK2")
+            if not 0 <= amplitude < math.inf:
+                raise DustgenError(
+                    f"dust cannot be scaled to {amplitude:g} µK_CMB²: give 0 or more"
+                )
             self._keep("dust_amplitude", amplitude)
         elif self.dust_spectrum is not None:
             raise DustgenError(
@@ -71,8 +94,35 @@ class ObservationSettings(Settings):
                 )
             self._keep("beam", units.angle(beams[0], "beam"))
 
+    @property
+    def dust_row(self) -> int:
+        """Where the `dust_spectrum` lies among TT, EE and BB."""
+        spectrum = str(self.dust_spectrum or "BB").upper()
+        if spectrum not in SPECTRA:
+            raise DustgenError(f"the dust has no spectrum {spectrum}: choose TT, EE or BB")
+        return SPECTRA.index(spectrum)
+
+    def count(self, realisations: int) -> int:
+        """The number of skies, given that of the dust's realisations. A lone one serves all."""
+        if self.n is not None and 1 < realisations < self.n:
+            raise DustgenError(
+                f"n is {self.n}, and the dust has {realisations} realisations: give as many, or one"
+            )
+        return self.n or realisations
+
+    def check_bands(self, chosen: Instrument, observed: Instrument) -> None:
+        """Refuse to leave out in silence a band that is named in `bands`."""
+        left_out = [one for one in chosen.channels if one not in observed.channels]
+        if left_out and self.bands is not None:
+            raise DustgenError(
+                f"{chosen.name} measures only I at {left_out[0].band.freq:g} GHz: "
+                "leave it out, or give --out-fields I"
+            )
+
     def adapted(self, instrument: Instrument) -> Instrument:
-        """An instrument with only the `bands`, and with the `beam` in place of its own."""
+        """An instrument with the `bandpasses` and the `beam` for its own, and only the `bands`."""
+        if self.bandpasses is not None:
+            instrument = with_bandpasses(instrument, self.bandpasses)
         if self.bands is not None:
             instrument = instrument.select(self.bands)
         if self.beam is None:

@@ -25,6 +25,9 @@ FOREGROUND_SLOPE = -0.6
 """D_ℓ of synchrotron and free-free emission falls as this power of ℓ."""
 SYNCHROTRON_CONTRAST = 0.3
 """The standard deviation of the logarithm of its intensity."""
+SYNCHROTRON_INTENSITY = 45
+"""Its mean intensity, over the root of D_80 of BB."""
+FREE_FREE_CONTRAST = 0.8
 
 
 class RandomSky:
@@ -110,28 +113,21 @@ class RandomSky:
         gain = amplitude[:, None] * (self._foreground_power / self._pixel_area).sqrt()
         maps = self._polarisation(for_e * gain * math.sqrt(2), for_b * gain)
         if "I" in self._fields:
-            maps["I"] = 45 * amplitude[:, None, None] * brightness
+            maps["I"] = SYNCHROTRON_INTENSITY * amplitude[:, None, None] * brightness
         if parameters["synchrotron.scatter"].any():
             maps["beta"] = self._gaussian(self._sky.to_modes(white[:, 3]))
         return maps
 
     def _free_free(self, white: Tensor, parameters: Parameters) -> dict[str, Tensor]:
         """A log-normal emission measure, from its mean in pc cm⁻⁶."""
-        pattern = self._log_normal(self._sky.to_modes(white[:, 0]), sigma=0.8)
+        pattern = self._log_normal(self._sky.to_modes(white[:, 0]), sigma=FREE_FREE_CONTRAST)
         return {"I": parameters["freefree"][:, None, None] * pattern}
 
     def _clusters(self, white: Tensor, parameters: Parameters) -> dict[str, Tensor]:
-        """Compton y of 100 clusters per square degree.
-
-        They have N(> Y) ∝ Y^−1.5 over three decades from 5 × 10⁻¹³ sr, and cores of 1.5 arcmin.
-        """
-        per_pixel = 100 * self._pixel_area / math.radians(1) ** 2
-        # A pixel keeps its brightest cluster, whose N(> Y) has an exponential distribution.
-        exponential = -torch.special.log_ndtr(white[:, 0])
-        brightest = (per_pixel / exponential) ** (2 / 3)
-        flux = 5e-13 * brightest.clamp(max=1e3) * (brightest >= 1)
+        """Compton y."""
+        flux = cluster_fluxes(white[:, 0], self._pixel_area)
         y = parameters["sz"][:, None, None] * flux / self._pixel_area
-        profile = torch.exp(-self._ell * math.radians(1.5 / 60)).float()
+        profile = cluster_profile(self._ell).float()
         return {"I": self._under_beam(self._sky.to_modes(y) * profile)}
 
     @cached_property
@@ -167,6 +163,23 @@ class RandomSky:
         if self._fields & {"Q", "U"}:
             maps["Q"], maps["U"] = self._sky.to_qu(e_and_b, axis=0)
         return maps
+
+
+def cluster_fluxes(white: Tensor, pixel_area: float) -> Tensor:
+    """Y in steradians of 100 clusters per square degree, from unit noise in pixels of some area.
+
+    They have N(> Y) ∝ Y^−1.5 over three decades from 5 × 10⁻¹³ sr.
+    """
+    per_pixel = 100 * pixel_area / math.radians(1) ** 2
+    # A pixel keeps its brightest cluster, whose N(> Y) has an exponential distribution.
+    exponential = -torch.special.log_ndtr(white)
+    brightest = (per_pixel / exponential) ** (2 / 3)
+    return 5e-13 * brightest.clamp(max=1e3) * (brightest >= 1)
+
+
+def cluster_profile(ell: Tensor) -> Tensor:
+    """The transform of a cluster with a core of 1.5 arcmin."""
+    return torch.exp(-ell * math.radians(1.5 / 60))
 
 
 def tracer(name: str, dust: Tensor, parameters: Parameters) -> Tensor:

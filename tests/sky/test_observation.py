@@ -7,15 +7,16 @@ from dustgen import DustgenError, Maps
 from dustgen.cli import main
 from dustgen.maps.beams import match_beams
 from dustgen.maps.geometry import Flat
-from dustgen.sky import observation
+from dustgen.sky import gathering
 from dustgen.sky.bands import Band
 from dustgen.sky.cmb import cmb_spectra
 from dustgen.sky.fitting import fit
 from dustgen.sky.instruments import Channel, Instrument, instrument
 from dustgen.sky.mbb import fit_mbb
 from dustgen.sky.model import SkyModel
-from dustgen.sky.observation import observe, read_observation, recorded
+from dustgen.sky.observation import observe, read_observation
 from dustgen.sky.observer import Observer
+from dustgen.sky.provenance import recorded
 from dustgen.sky.scaling import dust_power
 
 PIXEL = 15.0
@@ -194,7 +195,7 @@ def test_a_realisation_depends_only_on_the_seed_and_its_index(cloud, monkeypatch
         observe(cloud[2], "so_sat", seed=3, start=2).data.data, whole.data[2].data, **close
     )
     assert not np.allclose(observe(cloud, "so_sat", seed=4).data.data, whole.data.data, **close)
-    monkeypatch.setattr(observation, "MOST_VALUES", 0)
+    monkeypatch.setattr(gathering, "MOST_VALUES", 0)
     lazy = observe(cloud, "so_sat", seed=3)
     assert isinstance(lazy.data, dustgen.maps.LazyMaps)
     np.testing.assert_allclose(lazy.data[1].data, whole.data[1].data, **close)

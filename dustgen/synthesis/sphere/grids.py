@@ -129,6 +129,10 @@ class SkyGrid:
         values = harmonics.to_healpix(alm, self.nside)
         return values if self.footprint is None else values[:, self.kept[0]]
 
+    def summed(self, harmonics: ChannelHarmonics, values: np.ndarray) -> np.ndarray:
+        """Σ value × Y*_ℓm over the kept pixels of an image, which is the adjoint of `channels`."""
+        return harmonics.from_points(values, self._angles[self.kept])
+
     def placed(self, data: np.ndarray, description: Maps) -> Maps:
         """Maps on this grid, from an array whose Q and U are in the COSMO convention."""
         fields, pixels = description.fields, self.pixels
