@@ -11,7 +11,7 @@ from dustgen.version import __version__
 
 if TYPE_CHECKING:
     from dustgen.galaxy import Galaxy
-    from dustgen.inference import bandpowers
+    from dustgen.inference import bandpowers, constrain
     from dustgen.io import read, write
     from dustgen.maps import Maps
     from dustgen.separation import separate
@@ -32,6 +32,7 @@ _HOMES = {
     "separate": "separation",
     "validate": "validation",
     "bandpowers": "inference",
+    "constrain": "inference",
 }
 _PACKAGES = (
     "maps",
@@ -54,6 +55,7 @@ __all__ = [
     "Model",
     "__version__",
     "bandpowers",
+    "constrain",
     "denoise",
     "observe",
     "read",

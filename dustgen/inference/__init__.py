@@ -2,6 +2,7 @@
 
 from dustgen.inference.dataset import Realisations
 from dustgen.inference.galaxy_patches import GalaxyPatches
+from dustgen.inference.likelihood import constrain
 from dustgen.inference.measurement import bandpowers
 from dustgen.inference.simulator import Simulator
 from dustgen.inference.summaries import (
@@ -17,6 +18,7 @@ __all__ = [
     "Realisations",
     "Simulator",
     "bandpowers",
+    "constrain",
     "cross_spectra",
     "fitted_spectra",
     "scattering_statistics",

@@ -22,7 +22,7 @@ from dustgen.sky.provenance import recorded
 from dustgen.stats.bandpowers import Bandpowers, Workspace
 from dustgen.stats.bandpowers.apodisation import apodised, is_apodised
 from dustgen.stats.bandpowers.bins import checked_edges, default_edges
-from dustgen.stats.bandpowers.weights import weights_on
+from dustgen.stats.bandpowers.weights import measured_depth, weights_on
 from dustgen.stats.bandpowers.workspace import Estimator
 from dustgen.version import __version__
 
@@ -123,6 +123,11 @@ def bandpowers(
             progress(index + 1, len(given[0]))
     signal, noise_power = zip(*results, strict=True)
 
+    depth = stated and stated.depth
+    if stated is None and len(given) > 1:
+        difference = (first.data - on_true_pixels(given[1][0]).data)[0][:, chosen]
+        depth = measured_depth(difference, workspace.weights > 0, geometry)
+
     notes.append(f"the weights are tapered over {taper:.3g}°" if taper else "no taper is added")
     has_beams = widths.any() or table is not None
     notes.append("the beams are divided out" if has_beams else "the maps state no beam")
@@ -140,6 +145,7 @@ def bandpowers(
         geometry=geometry,
         coupling=estimator.coupling,
         noise_model=stated and stated.selected(range(first.sizes[1]), chosen),
+        depth=depth,
         instrument=channels and channels.to_record(),
         provenance={
             "version": __version__,

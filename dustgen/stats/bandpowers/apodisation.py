@@ -62,11 +62,15 @@ def apodised(
     tapered = weights * (rise - np.sin(2 * math.pi * rise) / (2 * math.pi))
 
     # This evens out the steps of a map of hits, and the creases of the distance.
+    return np.where(kept, blurred(tapered, geometry, sigma).clip(0), 0), width * pixel
+
+
+def blurred(values: np.ndarray, geometry: Flat | Sphere, sigma: float) -> np.ndarray:
+    """A map (y, x), smoothed by a Gaussian whose σ is in pixels."""
     k = geometry.multipoles().numpy() / geometry.ell_per_k
-    level = tapered.min()
-    modes = geometry.to_modes(tapered - level) * np.exp(-((k * sigma) ** 2) / 2)
-    smooth = level + geometry.to_pixels(modes)
-    return np.where(kept, smooth.clip(0), 0), width * pixel
+    level = values.min()
+    modes = geometry.to_modes(values - level) * np.exp(-((k * sigma) ** 2) / 2)
+    return level + geometry.to_pixels(modes)
 
 
 def _is_open(geometry: Flat | Sphere) -> bool:

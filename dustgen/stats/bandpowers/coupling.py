@@ -80,6 +80,18 @@ class Coupling:
             rows.append(inverse @ np.concatenate(responses, 1))
         return np.array(rows)
 
+    def of_noise(self, field: int, spectra: np.ndarray) -> np.ndarray:
+        """The auto bandpowers (band, wanted bin) of even noise, which no beam has smoothed.
+
+        `spectra` is its D_ℓ, (band, shell), in E as in B.
+        """
+        kind = self.kinds[field]
+        matrix = self.matrices[matrix_name(kind, kind)]
+        if kind == "spin":
+            matrix = matrix + self.matrices["--0"]
+        pseudo = np.tile(spectra @ matrix.T, len(self.group((field, field))))
+        return np.einsum("iibc,ic->ib", self.inverse((field, field)), pseudo)
+
     def _response(self, seen: Pair, true: Pair, band: int) -> np.ndarray:
         """Of one pseudo-spectrum to one true spectrum of a band with each, (band, bin, shell)."""
         first, second = (self.kinds[field] for field in seen)

@@ -45,6 +45,13 @@ class WeightedPlane:
         """The weight of each shell within a bin. Modes count equally."""
         return self._sizes
 
+    def derivative_squares(self) -> np.ndarray:
+        """W², |∇W|² and |ð²W|², (3, pixel), with the derivatives per radian."""
+        by_x, by_y, plus, cross = np.square(self._derivatives)
+        scale = self.flat.ell_per_k**2
+        squares = [self._weights**2, scale * (by_x + by_y), scale**2 * (plus + cross)]
+        return np.reshape(squares, (3, -1))
+
     def scalar(self, values: np.ndarray) -> np.ndarray:
         """The modes of a map (y, x)."""
         return self._kept_modes(values * self._weights)

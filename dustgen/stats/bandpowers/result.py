@@ -44,8 +44,9 @@ class Bandpowers:
         The weights as they were used, (y, x), and their grid.
     coupling
         What `windows` are made of.
-    noise_model
-        The `Noise` that the maps stated, or None.
+    noise_model, depth
+        The `Noise` that the maps stated, or None; and the relative rms (y, x) of the noise, as they
+        stated it or as their splits show it, or None.
     instrument
         The record of an `Instrument`, or None.
     provenance, notes
@@ -64,6 +65,7 @@ class Bandpowers:
     geometry: Flat | Sphere
     coupling: Coupling
     noise_model: Noise | None = None
+    depth: np.ndarray | None = None
     instrument: dict[str, Any] | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
@@ -155,8 +157,8 @@ class Bandpowers:
         arrays |= {f"spectra/{name}": self[name] for name in self.spectra}
         if self.noise_power is not None:
             arrays |= {f"noise/{name}": self.noise(name) for name in self.spectra}
-        if self.noise_model and self.noise_model.depth is not None:
-            arrays["depth"] = self.noise_model.depth
+        if self.depth is not None:
+            arrays["depth"] = self.depth
         for name in ("multipoles", "bins", "wanted", "transfer"):
             arrays[f"coupling/{name}"] = getattr(self.coupling, name)
         arrays |= {f"matrices/{name}": array for name, array in self.coupling.matrices.items()}
@@ -207,17 +209,19 @@ class Bandpowers:
         )
         assert signal is not None
         grid, model = record["geometry"], record["noise_model"]
+        if "shape" in grid:
+            grid["shape"] = tuple(grid["shape"])
         if model:
-            tables = {name: np.array(table) for name, table in model.items()}
-            model = Noise(**tables, depth=file["depth"][()] if "depth" in file else None)
+            model = Noise(**{name: np.array(table) for name, table in model.items()})
         return cls(
             **{name: record[name] for name in _RECORDED},
             **{name: file[name][()] for name in ("ell", "edges", "weights")},
             signal=signal,
             noise_power=noise,
-            geometry=Sphere(**grid) if "nside" in grid else Flat(**grid | _shape(grid)),
+            geometry=Sphere(**grid) if "nside" in grid else Flat(**grid),
             coupling=Coupling(record["kinds"], matrices=group("matrices"), **group("coupling")),
             noise_model=model,
+            depth=file["depth"][()] if "depth" in file else None,
         )
 
     def _place(self, name: str) -> tuple[int, bool]:
@@ -230,7 +234,3 @@ class Bandpowers:
     def _spectrum(self, values: np.ndarray, name: str) -> np.ndarray:
         place, swapped = self._place(name)
         return values[:, place].swapaxes(1, 2) if swapped else values[:, place]
-
-
-def _shape(grid: dict[str, Any]) -> dict[str, Any]:
-    return {"shape": tuple(grid["shape"])}

@@ -58,6 +58,10 @@ class WeightedSphere:
         """The weight of each shell within a bin. Multipoles count equally, as in NaMaster."""
         return np.ones(len(self.multipoles))
 
+    def derivative_squares(self) -> np.ndarray:
+        """W², |ðW|² and |ð²W|², (3, pixel), up to one common factor."""
+        return np.abs([self._weights, self._slope, self._curvature]) ** 2
+
     def scalar(self, values: np.ndarray) -> np.ndarray:
         """The modes of a map (y, x)."""
         return self._adjoint((values * self._weights).astype(values.dtype), spin=0)[0]

@@ -6,10 +6,14 @@ import numpy as np
 
 from dustgen.errors import DustgenError
 from dustgen.io.masks import DEEPEST_RIPPLE, kept_by, read_mask
-from dustgen.maps import Maps
+from dustgen.maps import Flat, Maps, Sphere
 from dustgen.maps.coverage import values_under
 from dustgen.maps.regrid import same_grid
 from dustgen.maps.true_pixels import on_true_pixels
+from dustgen.stats.bandpowers.apodisation import blurred
+
+DEPTH_SMOOTHING = 3.0
+"""The σ in pixels over which the variance of the noise is averaged."""
 
 
 def weights_on(mask: Any, maps: Maps, given: Maps) -> np.ndarray:
@@ -39,3 +43,12 @@ def weights_on(mask: Any, maps: Maps, given: Maps) -> np.ndarray:
         is_binary = np.ptp(values[values > 0]) == 0
         values = kept if is_binary else values_under(values, own, maps)
     return np.where(kept, np.nan_to_num(values), 0).astype(float).clip(0)
+
+
+def measured_depth(difference: np.ndarray, kept: np.ndarray, geometry: Flat | Sphere) -> np.ndarray:
+    """The relative rms (y, x) of the noise, from two splits' difference (band, field, y, x)."""
+    squares = np.where(kept, difference, 0).astype(float) ** 2
+    typical = squares.mean((-2, -1), keepdims=True).clip(1e-300)
+    variance = blurred((squares / typical).mean((0, 1)), geometry, DEPTH_SMOOTHING)
+    cover = blurred(kept.astype(float), geometry, DEPTH_SMOOTHING)
+    return np.where(kept, np.sqrt(variance.clip(0) / cover.clip(0.01) * kept.mean()), np.nan)

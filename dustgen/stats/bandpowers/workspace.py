@@ -155,12 +155,13 @@ class Estimator:
             total = total + modes
             own = own + workspace.pseudo_spectra(modes)
         if count == 1:
-            return self._decoupled(own), None
+            return self.decoupled(own), None
         together = workspace.pseudo_spectra(total)
         signal = (together - own) / (count * (count - 1))
-        return self._decoupled(signal), self._decoupled(together / count**2 - signal)
+        return self.decoupled(signal), self.decoupled(together / count**2 - signal)
 
-    def _decoupled(self, pseudo: np.ndarray) -> np.ndarray:
+    def decoupled(self, pseudo: np.ndarray) -> np.ndarray:
+        """Bandpowers (pair of fields, band, band, bin), from a workspace's `pseudo_spectra`."""
         spectra = []
         for pair, inverse in self._inverses.items():
             seen = [pseudo[:, first, :, second] for first, second in self.coupling.group(pair)]
