@@ -26,9 +26,9 @@ from study import Table, options
 
 import dustgen
 from dustgen.inference import Simulator, fitted_spectra
+from dustgen.maps.style import GREY, panels
 from dustgen.runtime import generator, pick_device
 from dustgen.sky.instruments import instrument
-from dustgen.stats.style import GREY, panels
 
 FREQS = (140, 280)
 PRIOR = {"r": (0.0, 0.2), "dust": (0.5, 2.0)}

@@ -83,6 +83,9 @@ def galaxy(
     export: Annotated[
         Path | None, option("DIR", "Write one sky for PySM, litebird_sim and TOAST.")
     ] = None,
+    plot: Annotated[
+        Path | None, option("FILE", "Draw the first sky, in a .png, .pdf, .svg or .jpg file.")
+    ] = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -93,12 +96,15 @@ def galaxy(
     from dustgen.galaxy.export import export as export_sky
     from dustgen.galaxy.foregrounds import plan, sample_foregrounds
     from dustgen.io import MAP_SUFFIXES, check_output, describe, write
+    from dustgen.io.output import FIGURE_SUFFIXES, save_figure
     from dustgen.runtime import pick_seed
     from dustgen.settings import assignments
     from dustgen.sky import instruments
 
-    if output is None and export is None:
-        raise DustgenError("there is nowhere to write: give -o FILE or --export DIR")
+    if not (output or export or plot):
+        raise DustgenError("there is nowhere to write: give -o FILE, --export DIR or --plot FILE")
+    if plot:
+        check_output(plot, overwrite, FIGURE_SUFFIXES)
     if output:
         check_output(output, overwrite, MAP_SUFFIXES)
     if export:
@@ -124,23 +130,26 @@ def galaxy(
     began = time.perf_counter()
     with ExitStack() as stack:
         progress = stack.enter_context(progress_bar("Drawing"))
-        if output and export and not store:
+        if (output or plot) and export and not store:
             store = Path(stack.enter_context(TemporaryDirectory()))
         shared: dict[str, Any] = {"footprint": footprint, "store": store, "progress": progress}
         shared |= {"dust": has_dust, "synchrotron": synchrotron}
-        if output:
+        if output or plot:
             where: dict[str, Any] = {"start": start, "nside": nside, "like": like, "patch": patch}
             maps = sample_foregrounds(
                 model, n, seed, freqs=bands or 353, unit=unit, **shared, **where
             )
+        if output:
             write(maps, output, overwrite)
+        if plot:
+            save_figure(maps.plot(), plot, overwrite)
         if export:
             shared |= {"nside": grid.nside, "freqs": bands, "overwrite": overwrite}
             export_sky(model, export, seed, start, **shared)
     if output:
         typer.echo(f"\n{describe(maps)}")
     written = " and ".join(
-        str(path) for path in (output, export and export / CONFIGURATION) if path
+        str(path) for path in (output, export and export / CONFIGURATION, plot) if path
     )
     skies = "1 sky" if n == 1 else f"{n} skies"
     typer.echo(f"Wrote {written}: {skies} with seed {seed} ({time.perf_counter() - began:.1f} s)")

@@ -8,7 +8,7 @@ from typing import Any
 
 from dustgen.errors import DustgenError
 
-OUTPUTS = ("output", "json")
+OUTPUTS = ("output", "json", "plot")
 """The parameters that name what a command writes."""
 INPUTS = (
     *("paths", "mask", "given", "samples", "noise", "noise_samples", "cubes"),

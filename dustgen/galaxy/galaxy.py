@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 
+from dustgen.display import card
 from dustgen.errors import DustgenError, whole_number
 from dustgen.galaxy.anchor import Anchor, check_template, planck, stokes_maps
 from dustgen.galaxy.dust_sky import PIVOT, DustSky
@@ -75,6 +76,9 @@ class Galaxy:
             item for item in self.settings.to_record().items() if item not in defaults.items()
         ]
         return f"Galaxy({', '.join(f'{name}={value!r}' for name, value in changed)})"
+
+    def _repr_html_(self) -> str:
+        return card("Galaxy", self.settings.facts())
 
     def replace(self, **changes: Any) -> Self:
         """A Galaxy with some other settings.

@@ -92,6 +92,18 @@ class GalaxySettings(Settings):
             count = whole_number("iterations", self.iterations, 0, MOST_ITERATIONS)
             self._keep("iterations", count)
 
+    def facts(self) -> list[tuple[str, str]]:
+        """Each setting's name, and its value with what that means."""
+        rows = []
+        for name, value in self.to_record().items():
+            if name in PARAMETERS:
+                default, meaning = PARAMETERS[name].default, PARAMETERS[name].meaning
+                changed = "" if value == default else f", in place of {default:g}"
+                rows.append((name, f"{value:g}{changed}  ({meaning})"))
+            elif value is not None:
+                rows.append((name, str(value)))
+        return rows
+
     def to_record(self) -> dict[str, Any]:
         """The settings as JSON holds them. A template in memory is named by its hash."""
         record = super().to_record()

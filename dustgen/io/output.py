@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from dustgen.errors import DustgenError
 
@@ -16,6 +17,7 @@ RICH_SUFFIXES = (*FITS_SUFFIXES, *HDF5_SUFFIXES)
 """The formats that keep metadata and extras."""
 MAP_SUFFIXES = (".npy", *RICH_SUFFIXES)
 """Every format that `write` has."""
+FIGURE_SUFFIXES = (".png", ".pdf", ".svg", ".jpg")
 
 
 def check_output(
@@ -95,3 +97,9 @@ def atomic_output(path: PathLike, overwrite: bool = False) -> Iterator[Path]:
     finally:
         if os.path.exists(temporary):
             temporary.unlink()
+
+
+def save_figure(figure: Any, path: PathLike, overwrite: bool = False) -> None:
+    """Write a matplotlib figure, in the format that the extension names."""
+    with atomic_output(path, overwrite) as temporary:
+        figure.savefig(temporary)

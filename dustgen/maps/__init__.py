@@ -7,11 +7,12 @@ from dustgen.maps.core import Maps
 from dustgen.maps.grid import Healpix
 from dustgen.maps.lazy import LazyMaps
 from dustgen.maps.noise import Noise
+from dustgen.maps.plotting import side_by_side
 
 if TYPE_CHECKING:
     from dustgen.maps.geometry import Flat, Sphere, geometry_of
 
-__all__ = ["Flat", "Healpix", "LazyMaps", "Maps", "Noise", "Sphere", "geometry_of"]
+__all__ = ["Flat", "Healpix", "LazyMaps", "Maps", "Noise", "Sphere", "geometry_of", "side_by_side"]
 
 
 def __getattr__(name: str) -> Any:

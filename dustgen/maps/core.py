@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -31,6 +31,10 @@ from dustgen.maps.units import (
     same_frequencies,
     unit_name,
 )
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Calibration = tuple[float, str, str]
 """The frequency in GHz and the field of a map that was converted, and its former unit."""
@@ -243,6 +247,51 @@ class Maps(Gridded):
         if self.pixel_size:
             parts.append(f"{self.pixel_size:.4g}′ pixels")
         return f"<Maps {', '.join(parts)}>"
+
+    def _repr_html_(self) -> str:
+        from dustgen.maps.summary import as_html
+
+        return as_html("Maps", self)
+
+    def plot(
+        self,
+        fields: str | Sequence[str] | None = None,
+        freqs: Any = None,
+        *,
+        stretch: str = "auto",
+        limits: tuple[float, float] | None = None,
+        cmap: str | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Figure":
+        """Draw the first realisation, with invalid pixels in grey. `maps[i].plot()` draws another.
+
+        Whole skies, on HEALPix or an image such as CAR, get Mollweide views in their own frame,
+        with Q and U in the COSMO convention. Flat maps are drawn as they are in `data`, with y
+        upwards. A map of over 1000 pixels across is sampled, not averaged.
+
+        Parameters
+        ----------
+        fields
+            Such as "I" or "QU". By default all.
+        freqs
+            The bands to draw, in GHz or with a unit. By default up to four, from first to last.
+        stretch
+            Of the colours: "linear", "log" or "asinh". By default the one that suits each map.
+        limits
+            The values at the ends of the colour bars. By default they hold 99.6% of the pixels.
+        cmap
+            The name of a matplotlib colour map.
+        ax
+            Axes of your own to draw in, for one field in one band.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            Jupyter shows it, and its `savefig` writes it. It needs no screen.
+        """
+        from dustgen.maps.plotting import plot
+
+        return plot(self, fields, freqs, ax, stretch=stretch, limits=limits, cmap=cmap)
 
     def blocks(self, size: int = 16) -> Iterator["Maps"]:
         """Go through the realisations a few at a time.

@@ -12,10 +12,11 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from scipy.ndimage import gaussian_filter
 
 from dustgen.errors import DustgenError
-from dustgen.io import atomic_output
+from dustgen.io.output import save_figure
 from dustgen.maps import Maps
+from dustgen.maps.pictures import Panel, colour_scale, draw, healpix_view, thinned
+from dustgen.maps.style import BLACK, BLUE, GREY, ORANGE, panels, plain
 from dustgen.separation.result import Separation
-from dustgen.stats.style import BLACK, BLUE, GREY, ORANGE, panels, plain, show_map
 
 FIGURES = ("maps.png", "residuals.png", "spectra.png", "corner.png")
 MOST_PARAMETERS = 12
@@ -34,8 +35,7 @@ def save_figures(
         figures.append(plot_corner(draws))
     paths = [Path(folder) / name for name in FIGURES[: len(figures)]]
     for figure, path in zip(figures, paths, strict=True):
-        with atomic_output(path, overwrite) as temporary:
-            figure.savefig(temporary)
+        save_figure(figure, path, overwrite)
     return paths
 
 
@@ -247,14 +247,7 @@ def _grid(titled: dict[str, np.ndarray], like: Maps) -> Figure:
         shown = [(title, plane) for title, plane in planes if _is_worth_showing(plane)]
         rows += [shown[start : start + COLUMNS] for start in range(0, len(shown), COLUMNS)]
     rows = rows or [planes[:1]]
-    size = (3.6, 1.9) if like.healpix else (2.9, 2.4)
-    with panels(len(rows), max(map(len, rows)), size=size) as (figure, axes):
-        for (row, column), ax in np.ndenumerate(axes):
-            if column < len(rows[row]):
-                _show(figure, ax, *rows[row][column], like)
-            else:
-                ax.remove()
-    return figure
+    return draw([[_panel(title, plane, like) for title, plane in row] for row in rows])
 
 
 def _is_worth_showing(plane: np.ndarray) -> bool:
@@ -263,24 +256,6 @@ def _is_worth_showing(plane: np.ndarray) -> bool:
     return finite.size > 0 and (plane.size == 1 or np.ptp(finite) > 0)
 
 
-def _show(figure: Figure, ax: Axes, title: str, values: np.ndarray, like: Maps) -> None:
-    if not like.healpix and min(values.shape) == 1:
-        ax.plot(values.ravel(), ".")
-        ax.set(title=plain(title), xlabel="pixel")
-        return
-    image = _mollweide(values[0], like.healpix.nside) if like.healpix else values
-    low, high = np.nanpercentile(values, [2, 98])
-    signed = low < 0 < high and 0.1 < -low / high < 10
-    figure.colorbar(show_map(ax, image, plain(title), signed=signed), ax=ax, shrink=0.85)
-
-
-def _mollweide(values: np.ndarray, nside: int) -> np.ndarray:
-    """The whole sky, with longitude 0 at the centre and rising to the left."""
-    from astropy import units
-    from astropy_healpix import HEALPix
-
-    y, x = np.meshgrid(np.linspace(-1, 1, 202)[1:-1], np.linspace(-1, 1, 400), indexing="ij")
-    angle = np.arcsin(y)
-    lon, lat = -np.pi * x / np.cos(angle), np.arcsin((2 * angle + np.sin(2 * angle)) / np.pi)
-    pixels = HEALPix(nside).lonlat_to_healpix(lon % (2 * np.pi) * units.rad, lat * units.rad)
-    return np.where(np.abs(lon) <= np.pi, values[pixels], np.nan)
+def _panel(title: str, values: np.ndarray, like: Maps) -> Panel:
+    image = healpix_view(values[0]) if like.healpix else thinned(values)
+    return Panel(image, colour_scale(image), plain(title), is_sky=bool(like.healpix))

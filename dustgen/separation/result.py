@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps
+from dustgen.maps.summary import as_html
 from dustgen.separation.channels import Channels
 from dustgen.separation.goodness import judge
 from dustgen.sky.components import SPECTRAL_UNITS
@@ -82,6 +83,13 @@ class Separation:
 
     def __repr__(self) -> str:
         return f"<Separation of {self.data} into {', '.join(self.components)}>"
+
+    def _repr_html_(self) -> str:
+        name, first = next(iter(self.components.items()))
+        rows = [("results", ", ".join(self.named_maps()))]
+        rows += [(key, _brief(value)) for key, value in self.diagnostics.items()]
+        method = self.provenance.get("method")
+        return as_html(f"Separation ({method}), with its map of {name}", first, rows)
 
     @property
     def describes_data(self) -> bool:

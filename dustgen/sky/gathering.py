@@ -12,6 +12,7 @@ from dustgen import io
 from dustgen.errors import DustgenError
 from dustgen.io.output import PathLike
 from dustgen.maps import LazyMaps, Maps
+from dustgen.maps.summary import as_html
 from dustgen.sky.band_noise import stated_noise
 from dustgen.sky.bands import conversion
 from dustgen.sky.components import COMPONENTS, SPECTRAL_UNITS
@@ -39,7 +40,7 @@ class Observing(Protocol):
     defaults: dict[str, float | None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Observation:
     """Mock data, and the maps that went into them.
 
@@ -63,6 +64,16 @@ class Observation:
     truth: dict[str, Maps]
     splits: tuple[Maps, ...] = ()
     hits: Maps | None = None
+
+    def __repr__(self) -> str:
+        return f"<Observation by {self.instrument.name}: {self.data}>"
+
+    def _repr_html_(self) -> str:
+        record = self.data.provenance["observation"]
+        values = [f"{name} = {x:g}" for name, x in record["parameters"].items() if x is not None]
+        rows = [("sky", ", ".join(record["components"])), ("parameters", ", ".join(values))]
+        rows += [("splits", str(len(self.splits) or 1)), ("truth", ", ".join(self.truth) or "none")]
+        return as_html(f"Observation by {self.instrument.name}", self.data, rows)
 
     @property
     def instrument(self) -> Instrument:

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dustgen.display import card
 from dustgen.errors import DustgenError, whole_number
 from dustgen.io.manifest import MOST_REALISATIONS
 from dustgen.io.output import PathLike
 from dustgen.maps import Maps
 from dustgen.maps.blanks import mask_blanks
 from dustgen.maps.domain import Domain
+from dustgen.maps.summary import facts
 from dustgen.runtime import Progress, computation, pick_device, pick_seed
 from dustgen.sky.continuation import continue_spectrum
 from dustgen.stats.scales import Scales
@@ -227,6 +229,13 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(self.unpacked, given=self.given), (self.packed(), str(self.device))
+
+    def __repr__(self) -> str:
+        maps = repr(self.template).removeprefix("<Maps 0 × ").removesuffix(">")
+        return f"<Model ({self.settings.model}) of {self.fitted.target.examples} × {maps}>"
+
+    def _repr_html_(self) -> str:
+        return card("Model", [*facts(self.template), *self.describe()])
 
     @property
     def scales(self) -> Scales:

@@ -11,10 +11,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FixedLocator, LogLocator, MaxNLocator, NullLocator
 
 from dustgen.maps.fourier import multipoles_per_wavenumber
-from dustgen.stats.style import BLACK, BLUE, ORANGE, colour_limits, panels, plain, show_map
+from dustgen.maps.pictures import Panel, colour_scale, draw_compared, healpix_view, thinned
+from dustgen.maps.style import BLACK, BLUE, ORANGE, panels, plain
 from dustgen.validation import kinds
 from dustgen.validation.verdict import Comparison
-from dustgen.validation.views import mollweide
 
 # In inches. Fixed margins draw three times faster than fitted ones.
 PANEL_WIDTH, PANEL_HEIGHT = 2.7, 2.15
@@ -22,41 +22,17 @@ LEFT, RIGHT, BELOW, ABOVE = 0.72, 0.15, 0.45, 0.27
 LEGEND = 0.25
 
 
-def draw_maps(pictures: dict[str, dict[str, np.ndarray]], signed: set[str]) -> Figure:
-    """A row for each map and a column for each source, on the first source's colour scale."""
-    example = next(iter(pictures.values()))
-    height, width = next(iter(example.values())).shape
-    aspect = min(1.5, max(0.4, height / width))
-    size = (PANEL_WIDTH, 2.45 * aspect + 0.1)
-    with panels(len(example), len(pictures), size=size) as (figure, axes):
-        for row, name in zip(axes, example, strict=True):
-            limits = colour_limits(example[name], signed=name in signed)
-            for ax, maps in zip(row, pictures.values(), strict=True):
-                step = math.ceil(max(maps[name].shape) / 1000)
-                image = show_map(
-                    ax, maps[name][::step, ::step], limits=limits, signed=name in signed
-                )
-            row[0].set_ylabel(plain(name))
-            figure.colorbar(image, cax=row[-1].inset_axes((1.04, 0, 0.05, 1)))
-        for ax, source in zip(axes[0], pictures, strict=True):
-            ax.set_title(source)
-    return figure
-
-
-def draw_skies(skies: dict[str, dict[str, np.ndarray]], signed: set[str]) -> Figure:
-    """The same as `draw_maps`, for HEALPix maps."""
-    first = next(iter(skies.values()))
-    with panels(len(first), len(skies), size=(3.8, 2.0)) as (figure, axes):
-        for row, name in zip(axes, first, strict=True):
-            low, high = colour_limits(first[name], signed=name in signed)
-            colours = "RdBu_r" if name in signed else "inferno"
-            for ax, maps in zip(row, skies.values(), strict=True):
-                image = mollweide(ax, maps[name], cmap=colours, vmin=low, vmax=high)
-            row[0].set_ylabel(plain(name))
-            figure.colorbar(image, cax=row[-1].inset_axes((1.03, 0, 0.025, 1)))
-        for ax, source in zip(axes[0], skies, strict=True):
-            ax.set_title(source)
-    return figure
+def draw_maps(
+    pictures: dict[str, dict[str, np.ndarray]], signed: set[str], is_sky: bool = False
+) -> Figure:
+    """A row for each stretched map, flat or HEALPix, and a column for each source."""
+    columns: dict[str, list[Panel]] = {source: [] for source in pictures}
+    for name in next(iter(pictures.values())):
+        for source, maps in pictures.items():
+            image = healpix_view(maps[name].ravel()) if is_sky else thinned(maps[name])
+            colours = colour_scale(image, name in signed, "linear")
+            columns[source].append(Panel(image, colours, plain(name), is_sky=is_sky))
+    return draw_compared(columns)
 
 
 def draw_curves(comparisons: list[Comparison], pixel_size: float | None) -> Figure:

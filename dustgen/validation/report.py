@@ -186,14 +186,14 @@ class Report:
         matplotlib.figure.Figure
             To restyle, or to save with `savefig`.
         """
-        from dustgen.validation.figures import draw_curves, draw_maps, draw_skies
+        from dustgen.validation.figures import draw_curves, draw_maps
 
         if name not in self.figures:
             raise DustgenError(
                 f"the report has no figure {name!r}: choose from {', '.join(self.figures)}"
             )
         if name == "skies":
-            return draw_skies(self.skies, self.signed)
+            return draw_maps(self.skies, self.signed, is_sky=True)
         if name == "maps":
             return draw_maps(self.pictures, self.signed)
         return draw_curves([c for c in self.comparisons if c.kind.figure == name], self.pixel_size)

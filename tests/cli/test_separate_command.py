@@ -128,7 +128,7 @@ def test_figures_of_the_sphere_and_of_one_pixels_draws():
         maps, components="dust", noise=1, posterior=True, draws=200, seed=0, device="cpu"
     )
     image = plot_maps(result).axes[0].images[0].get_array()
-    assert image[-2, 200] < 140 < 160 < image[1, 200]
+    assert image[-2, 500] < 140 < 160 < image[1, 500]
     draws = pixel_draws(result, (0, 11))
     assert draws["dust"].mean() == pytest.approx(200, abs=0.2)
     assert len(plot_corner(draws, {"dust": 200}).axes) == 6

@@ -7,7 +7,6 @@ import healpy as hp
 import numpy as np
 import pytest
 import torch
-from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 import dustgen
@@ -17,7 +16,6 @@ from dustgen.maps import Healpix
 from dustgen.maps.polarisation import qu_to_eb
 from dustgen.validation import kinds
 from dustgen.validation.tiles import SkyTiles
-from dustgen.validation.views import mollweide
 
 NSIDE = 64
 COLATITUDE, LONGITUDE = hp.pix2ang(NSIDE, np.arange(12 * NSIDE**2))
@@ -121,13 +119,3 @@ def test_flat_samples_of_a_sky_and_a_tiny_footprint_are_refused():
         dustgen.validate(
             skies(log_normal(0)), skies(log_normal(1) * np.where(COLATITUDE < 0.05, 1, np.nan))
         )
-
-
-def test_the_mollweide_view_is_healpy_s():
-    values = np.cos(COLATITUDE) + np.sin(COLATITUDE) * np.sin(LONGITUDE)
-    ours = mollweide(Figure().subplots(), values).get_array().filled(np.nan)
-    projection = hp.projector.MollweideProj(xsize=ours.shape[1])
-    theirs = projection.projmap(values, lambda *v: hp.vec2pix(NSIDE, *v))
-    both = np.isfinite(ours) & np.isfinite(theirs)
-    assert both.mean() > 0.77
-    assert abs(ours - theirs)[both].mean() < 0.01

@@ -4,8 +4,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.special import gammaincinv, ndtr, xlogy
 
+from dustgen.maps.style import BLACK, BLUE, GREY, ORANGE, panels
 from dustgen.separation.counts.spectrum import Spectrum
-from dustgen.stats.style import BLACK, BLUE, GREY, ORANGE, panels
 
 
 def plot_fit(
