@@ -2,11 +2,13 @@
 
 MAPS is a folder with ieb_256.npy, ieb_512.npy and i_5band_256.npy, for which the reference's scores
 are known. Without one the simulated cloud is timed, at the iterations that those maps need, and
-reference quality cannot be judged.
+reference quality cannot be judged. The reference runs under dustgen's own allocator settings.
 """
 
 import argparse
+import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -24,9 +26,19 @@ from dustgen.memory import reused_memory
 from dustgen.runtime import pick_device
 from dustgen.validation.scores import error_ratio, scores
 
-PARTS = ("speed", "large", "bands", "single", "coefficients", "memory", "growth")
-USUAL_ITERATIONS = 6
-QUICK = dustgen.synthesis.read_recipe(Path(__file__).parents[1] / "synthesis/quick.toml")[0]
+PARTS = ("speed", "judged", "large", "bands", "single", "coefficients", "memory", "growth")
+ROOT = Path(__file__).parents[1]
+QUICK = dustgen.synthesis.read_recipe(ROOT / "synthesis/quick.toml")[0]
+TIMER = """
+import json, sys, time, numpy, dustgen
+example, settings = dustgen.read("example.npy", fields="IQU"), json.loads(sys.argv[1])
+dustgen.Model(example, **settings | {"iterations": 1}).sample(1, seed=1)
+start = time.perf_counter()
+samples = dustgen.Model(example, **settings).sample(8, seed=0)
+print((time.perf_counter() - start) / 8)
+numpy.save("samples.npy", samples.data[:, 0])
+"""
+"""Times one version of dustgen, which PYTHONPATH picks."""
 
 
 def timed(work):
@@ -45,8 +57,7 @@ def typical(work, repeats=5):
 
 
 def afresh(work, *arguments):
-    """In a process of its own: a heap left by earlier work hides peaks of memory, and spares PyWPH
-    its page faults."""
+    """In a process of its own, since a heap that earlier work left would hide peaks of memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 
@@ -78,6 +89,7 @@ def rough_sky(side):
     return dustgen.Maps(x.astype(np.float32), fields="IQU", periodic=True)
 
 
+@reused_memory()
 def reference_seconds(name, args):
     reference = Reference(load(name, args), args.device)
     if args.device == "cuda":
@@ -85,19 +97,13 @@ def reference_seconds(name, args):
         report(f"{name}: the reference, one whole run", f"{seconds:.0f} s, final loss {loss:.2g}")
         return seconds
 
-    def extrapolated(case):
-        each = min(timed(lambda: reference.evaluate(reference.start()))[0] for _ in range(2))
-        seconds = each * reference.iterations * EVALUATIONS_PER_ITERATION
-        report(f"{name}: {case}", f"{seconds:.0f} s, extrapolated from {each:.1f} s a step")
-        return seconds
-
-    seconds = extrapolated("the reference")
-    with reused_memory():
-        extrapolated("the same with dustgen's reuse of memory")
+    each = min(timed(lambda: reference.evaluate(reference.start()))[0] for _ in range(2))
+    seconds = each * reference.iterations * EVALUATIONS_PER_ITERATION
+    report(f"{name}: the reference", f"{seconds:.0f} s, extrapolated from {each:.1f} s a step")
     return seconds
 
 
-def synthesis(name, args, default_target=""):
+def synthesis(name, args, target=""):
     """Times include measuring the example, and bringing the realisations back to memory."""
     example = load(name, args)
     slow = float("nan") if args.no_reference else afresh(reference_seconds, name, args)
@@ -116,21 +122,47 @@ def synthesis(name, args, default_target=""):
         ), ratio <= 1 and worst <= 1.25
 
     run(iterations=1)
-    for iterations in range(4, 41) if args.maps else [USUAL_ITERATIONS]:
+    for iterations in range(3, 41) if args.maps else [QUICK["iterations"]]:
         line, good = run(**QUICK | {"iterations": iterations})
         if good:
             break
-    report(
-        f"{name}: quick.toml, {iterations} iterations{', reference quality' * good}",
-        line,
-        "2000 times",
-    )
-    report(f"{name}: default settings, --scatter none", run(scatter="none")[0])
-    report(f"{name}: default settings, where scores include the scatter", run()[0], default_target)
+    case = f"{name}: quick.toml, {iterations} iterations{', reference quality' * good}"
+    report(case, line, target)
+    report(f"{name}: default settings, where scores include the scatter", run()[0])
 
 
 def speed(args):
-    synthesis(*(("ieb_512", args, "700 times") if args.device == "cuda" else ("ieb_256", args)))
+    synthesis("ieb_512" if args.device == "cuda" else "ieb_256", args, "5000 times")
+
+
+def judged(args):
+    """I, Q, U at 256² beside the default of another version, with the AUC that a judge gives."""
+    if not (args.maps and args.baseline and args.judge):
+        report("the default model beside another version", "needs MAPS, --baseline and --judge")
+        return
+    example = np.load(args.maps / "iqu_512.npy").reshape(3, 256, 2, 256, 2).mean((2, 4))
+
+    def run(checkout, **settings):
+        """The seconds for each realisation, and their AUC."""
+        settings = json.dumps({"scatter": "none", "device": args.device, **settings})
+        variables = os.environ | {"PYTHONPATH": str(checkout.resolve())}
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(Path(folder) / "example.npy", example)
+            timer = [sys.executable, "-c", TIMER, settings]
+            seconds = subprocess.check_output(timer, cwd=folder, env=variables)
+            judge = [sys.executable, args.judge.resolve(), "example.npy", "samples.npy"]
+            verdict = subprocess.check_output(judge, cwd=folder, env={"OMP_NUM_THREADS": "1"})
+        return float(seconds), float(verdict.split()[1])
+
+    before, auc = run(args.baseline)
+    report("the baseline's default model", f"{before:.2f} s each, AUC {auc:.2f}")
+    for iterations in (None, 16, 12):
+        seconds, auc = run(ROOT, iterations=iterations)
+        report(
+            f"the default model, {iterations or 'default'} iterations",
+            f"{seconds:.2f} s each, {seconds / before:.2f} of the baseline's; AUC {auc:.2f}",
+            "0.5, at an AUC of 0.6",
+        )
 
 
 def large(args):
@@ -167,13 +199,14 @@ def single(args):
     report("the same from a cold command", f"{seconds:.1f} s", "20 s" * gpu)
 
 
+@reused_memory()
 def coefficients(args):
     import pywph
 
     x = torch.tensor(load("ieb_256", args).data[0, 0, 1], device=args.device)
     cpu = args.device == "cpu"
     theirs = pywph.WPHOp(256, 256, 7, L=4, dn=4, device="cpu" if cpu else 0)
-    cases, fast = {"no gradient": False, "with gradient": True}, {}
+    cases = {"no gradient": False, "with gradient": True}
 
     def ours(x):
         return dustgen.wph.coefficients(x, J=7).values
@@ -188,20 +221,9 @@ def coefficients(args):
     for case, gradient in cases.items():
         # The engines take turns, so that both meet the same load on the machine.
         rounds = [(seconds(theirs, gradient, 1), seconds(ours, gradient, 9)) for _ in range(5)]
-        (slow, fast[case]), each = np.median(rounds, 0), sorted(a / b for a, b in rounds)
-        gain = f"{slow / fast[case]:.0f} times PyWPH (rounds: {each[0]:.0f} to {each[-1]:.0f})"
-        report(
-            f"wph.coefficients of 256², {case}",
-            f"{fast[case] * 1e3:.0f} ms, {gain}",
-            "40 times" * cpu,
-        )
-    if cpu:
-        with reused_memory():
-            gains = [
-                f"{seconds(theirs, gradient, 3) / fast[case]:.0f}"
-                for case, gradient in cases.items()
-            ]
-        report("the same, if PyWPH has dustgen's reuse of memory", f"{' and '.join(gains)} times")
+        (slow, fast), each = np.median(rounds, 0), sorted(a / b for a, b in rounds)
+        gain = f"{slow / fast:.0f} times PyWPH (rounds: {each[0]:.0f} to {each[-1]:.0f})"
+        report(f"wph.coefficients of 256², {case}", f"{fast * 1e3:.0f} ms, {gain}")
 
 
 def peak_memory(side, batch, device):
@@ -282,6 +304,13 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--no-reference", action="store_true", help="time dustgen alone")
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="a checkout of version 0.2.0")
+    parser.add_argument(
+        "--judge",
+        type=Path,
+        metavar="FILE",
+        help="a script that takes EXAMPLE.npy and SAMPLES.npy, and prints AUC and its value",
+    )
     args = parser.parse_args()
     args.device = pick_device(args.device).type
     where = (

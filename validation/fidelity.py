@@ -29,19 +29,18 @@ ROWS = {
     "fraction": rows.fraction,
     "verdict": rows.verdict,
     "physical": rows.physical,
-    "time": rows.cost,
 }
 POLARISED = ("auc", "four-point", "filaments", "patches", "spectra", "errors", "verdict")
 SCORED = ("errors", "shapes", "paper")
 SETS = {
-    "mhd_256": (*POLARISED, "time"),
+    "mhd_256": POLARISED,
     "mhd_512": (*POLARISED, "physical"),
     "i_5band_256": ("auc", *SCORED),
     "iqu_5band_256": ("auc", "spectra", "errors"),
     "ieb_512": SCORED,
     "ieb_256": SCORED,
     "ieb_128": SCORED,
-    "cloud": (*POLARISED, "shapes", "physical", "time"),
+    "cloud": (*POLARISED, "shapes", "physical"),
     "16_clouds": ("auc",),
     "polar": ("auc", "verdict"),
     "taurus": ("auc", "fraction", "verdict"),
@@ -82,9 +81,6 @@ def main():
     parser.add_argument("--observed", type=Path, metavar="DIR")
     parser.add_argument("--only", nargs="+", default=[], choices=[*SETS, *ROWS])
     parser.add_argument("-n", type=int, help="realisations of each set: 8, or 2 with --quick")
-    parser.add_argument(
-        "--baseline", type=Path, metavar="DIR", help="a checkout of commit 36c910b, to time as well"
-    )
     args = parser.parse_args()
     args.n = args.n or (2 if args.quick else 8)
     args.device = dustgen.runtime.pick_device(args.device).type

@@ -2,10 +2,7 @@
 
 import argparse
 import math
-import os
-import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -29,17 +26,6 @@ NETWORKS, STEPS, LONG_STEPS = 3, 150, 600
 """The AUC is the mean of so many networks. One more is trained for longer, and only shown."""
 MARGIN = 24
 """Pixels at each edge of an observed map that the network does not see."""
-TIMER = """
-import sys, time, dustgen
-example, n, device = dustgen.read(sys.argv[1], fields="IQU"), int(sys.argv[2]), sys.argv[3]
-clock = time.process_time if device == "cpu" else time.perf_counter
-start = clock()
-model = dustgen.Model(example, device=device)
-model.sample(1, seed=1)
-first = clock()
-model.sample(n, seed=0)
-print(first - start, (clock() - first) / n)
-"""
 
 
 @dataclass
@@ -218,23 +204,3 @@ def physical(table, case):
     table.within(f"{name}: % of pixels above the example's P/I", 100 * beyond.mean(), high=0.1)
     least = intensity(made).min() / intensity(case.example).min()
     table.within(f"{name}: least I over the example's", least, low=1e-3)
-
-
-def cost(table, case):
-    """With default settings, in a process of its own: processor time, or wall time on a GPU."""
-
-    def seconds(checkout):
-        with tempfile.TemporaryDirectory() as folder:
-            np.save(path := Path(folder) / "example.npy", case.example.data[0, 0])
-            command = [sys.executable, "-c", TIMER, path, str(case.args.n), case.args.device]
-            variables = os.environ | {"PYTHONPATH": str(checkout.resolve())}
-            output = subprocess.check_output(command, cwd=folder, env=variables)
-        return np.array(output.split(), float)
-
-    now = seconds(ROOT)
-    table.show(f"{case.name}: seconds to fit and make the first realisation", now[0])
-    table.show(f"{case.name}: seconds for each further one", now[1])
-    if case.args.baseline:
-        first, further = now / seconds(case.args.baseline)
-        table.show(f"{case.name}: the first over the baseline's", first)
-        table.within(f"{case.name}: each further one over the baseline's", further, high=1.5)
