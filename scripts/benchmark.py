@@ -122,9 +122,9 @@ def synthesis(name, args, target=""):
         ), ratio <= 1 and worst <= 1.25
 
     run(iterations=1)
-    for iterations in range(3, 41) if args.maps else [QUICK["iterations"]]:
+    for iterations in range(QUICK["iterations"], 41):
         line, good = run(**QUICK | {"iterations": iterations})
-        if good:
+        if good or not args.maps:
             break
     case = f"{name}: quick.toml, {iterations} iterations{', reference quality' * good}"
     report(case, line, target)

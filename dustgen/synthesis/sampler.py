@@ -39,8 +39,8 @@ MAPS_HELD = {"correlations": 5.0}
 DESCENT = {"history": 10, "tolerance": 1e-3}
 PUBLISHED_DESCENT = {"history": 20, "tolerance": 1e-7}
 """The steps that L-BFGS remembers, and the fall of the loss at which it stops."""
-POLISHED, POLISH = ("spectrum", "histogram"), 1 / 3
-"""Cheap statistics that then get steps of their own, and how many for each iteration."""
+POLISHED = ("spectrum", "histogram")
+"""Cheap statistics that then get steps of their own: 3, and one more for every 5 iterations."""
 START, SCATTER = 0, 1
 """The random streams of a realisation."""
 
@@ -139,10 +139,11 @@ class Sampler:
     def _polished(self, maps: Tensor, target: Named) -> Tensor:
         """Maps with the last few percent of their spectra and histograms made up."""
         statistics = [one for one in self.statistics if one.name in POLISHED]
-        iterations = int(POLISH * (self.settings.iterations or 0))
-        if not statistics or not iterations:
+        if not statistics or not self.settings.iterations:
             return maps
-        free = Free(self.setup.transform, self.setup.transform.forward(maps), self.step)
+        iterations = 3 + self.settings.iterations // 5
+        start = self.setup.transform.forward(maps)
+        free = Free(self.setup.transform, start, self.step, self._gain(start))
         loss = total_loss(statistics, self.fitted.target.mean, self.grid, self.weights)
         options: dict[str, Any] = {**DESCENT, "iterations": iterations}
         return solve(free, statistics, loss, target, **options)[0]
