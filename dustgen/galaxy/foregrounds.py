@@ -9,14 +9,14 @@ import numpy as np
 
 from dustgen.errors import DustgenError, whole_number
 from dustgen.galaxy.dust_sky import PIVOT, DustSky
-from dustgen.galaxy.galaxy import BYTES_PER_PIXEL, Galaxy, _in_frame
-from dustgen.galaxy.galaxy import _grid as sky_grid
+from dustgen.galaxy.galaxy import BYTES_PER_PIXEL, Galaxy, sky_grid
 from dustgen.galaxy.realisation import Realisation
 from dustgen.galaxy.synchrotron import Synchrotron
 from dustgen.io import check_output
 from dustgen.io.manifest import MOST_REALISATIONS
 from dustgen.io.output import PathLike
 from dustgen.maps import Maps
+from dustgen.maps.harmonics import rotated
 from dustgen.runtime import Progress, computation
 from dustgen.sky.instruments import instrument
 from dustgen.synthesis.settings import ModelSettings
@@ -68,24 +68,14 @@ class StoredGalaxy(Galaxy):
         progress: Progress | None = None,
         needs_texture: bool = True,
     ) -> Realisation:
-        """That of a seed and a number, refined only where a grid needs it."""
-        return self._drawn(key, grid, progress, needs_texture)
-
-    def _drawn(
-        self,
-        key: tuple[int, int],
-        grid: SkyGrid,
-        progress: Progress | None,
-        needs_texture: bool = True,
-    ) -> Realisation:
         path = self.path(key, grid) if needs_texture else None
         if path is None:
-            realisation = super()._drawn(key, grid, progress, needs_texture)
+            realisation = super().realisation_on(grid, key, progress, needs_texture)
         elif path.exists():
             realisation = Realisation.load(path)
         else:
             check_output(path)
-            realisation = super()._drawn(key, grid, progress)
+            realisation = super().realisation_on(grid, key, progress)
             # Another process may have stored the same one meanwhile.
             realisation.save(path, overwrite=True)
         if self.on_realisation:
@@ -156,7 +146,7 @@ def check_components(dust: bool, synchrotron: Any) -> None:
 
 def dust_on_grid(galaxy: Galaxy, realisation: Realisation, grid: SkyGrid) -> DustSky:
     """The dust at the kept pixels of a grid, with Q and U in its frame and in COSMO."""
-    return galaxy._dust_of(_on_grid(*galaxy._coefficients(realisation), grid))
+    return galaxy.dust_of(_on_grid(*galaxy.coefficients(realisation), grid))
 
 
 def plan(
@@ -188,4 +178,4 @@ def plan(
 
 def _on_grid(harmonics: ChannelHarmonics, alm: np.ndarray, grid: SkyGrid) -> np.ndarray:
     """The values of Galactic coefficients at the kept pixels of a grid in any frame."""
-    return grid.channels(harmonics, _in_frame(alm, harmonics.lmax, frame_of_grid(grid.pixels)))
+    return grid.channels(harmonics, rotated(alm, harmonics.lmax, "G", frame_of_grid(grid.pixels)))

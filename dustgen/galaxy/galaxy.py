@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from scipy.spatial.transform import Rotation
 
 from dustgen.display import card
 from dustgen.errors import DustgenError, whole_number
@@ -21,6 +20,7 @@ from dustgen.io.output import PathLike
 from dustgen.maps import Healpix, Maps
 from dustgen.maps.base import check_memory
 from dustgen.maps.frames import frame_rotation
+from dustgen.maps.harmonics import rotated
 from dustgen.maps.patch import patch_grid
 from dustgen.runtime import Progress, computation, part_of, pick_device, pick_seed
 from dustgen.sky.bands import as_bands, quadrature
@@ -128,7 +128,7 @@ class Galaxy:
         Realisation
         """
         key = pick_seed(seed), whole_number("number", number, 0)
-        return self._drawn(key, _grid(nside, None, footprint, None), progress)
+        return self.realisation_on(sky_grid(nside, None, footprint, None), key, progress)
 
     @computation()
     def dust(self, realisation: Realisation) -> DustSky:
@@ -148,11 +148,11 @@ class Galaxy:
                 f"the realisation is {realisation!r:.60}: give one from Galaxy.realisation or "
                 "Realisation.load"
             )
-        harmonics, alm = self._coefficients(realisation)
+        harmonics, alm = self.coefficients(realisation)
         values = harmonics.to_healpix(alm, realisation.nside)
         if realisation.kept is not None:
             values[:, ~realisation.kept] = np.nan
-        return self._dust_of(values)
+        return self.dust_of(values)
 
     @computation()
     def sample(
@@ -197,7 +197,7 @@ class Galaxy:
             I, Q and U, (n, band, field, y, x).
         """
         n, start = whole_number("n", n, 1, MOST_REALISATIONS), whole_number("start", start, 0)
-        seed, grid = pick_seed(seed), _grid(nside, like, footprint, patch)
+        seed, grid = pick_seed(seed), sky_grid(nside, like, footprint, patch)
         bands = as_bands(instrument(freqs))
         quadrature(bands, unit)
         description = Maps(
@@ -213,10 +213,10 @@ class Galaxy:
         data = np.full(sizes, np.nan, np.float32)
         for done, sky in enumerate(data):
             key, report = (seed, start + done), part_of(progress, done, n, 0.95)
-            realisation = self._drawn(key, grid, report, self.settings.non_gaussianity > 0)
-            harmonics, alm = self._coefficients(realisation)
-            alm = _in_frame(alm, harmonics.lmax, frame_of_grid(grid.pixels))
-            sky[..., grid.kept] = self._dust_of(grid.channels(harmonics, alm)).emission(bands, unit)
+            realisation = self.realisation_on(grid, key, report, self.settings.non_gaussianity > 0)
+            harmonics, alm = self.coefficients(realisation)
+            alm = rotated(alm, harmonics.lmax, "G", frame_of_grid(grid.pixels))
+            sky[..., grid.kept] = self.dust_of(grid.channels(harmonics, alm)).emission(bands, unit)
             if progress:
                 progress(done + 1, n)
         provenance = {
@@ -230,13 +230,14 @@ class Galaxy:
         return maps.replace(layout=("band",) * (len(bands) > 1) + maps.layout)
 
     @torch.no_grad()
-    def _drawn(
+    def realisation_on(
         self,
-        key: tuple[int, int],
         grid: SkyGrid,
-        progress: Progress | None,
+        key: tuple[int, int],
+        progress: Progress | None = None,
         needs_texture: bool = True,
     ) -> Realisation:
+        """That of a seed and a number, refined only where a `SkyGrid` needs it, or else blank."""
         if not needs_texture:
             blank = np.zeros((3, len(harmonics_at(grid.nside).ell)), np.complex64)
             return Realisation(*key, grid.nside, blank)
@@ -247,8 +248,8 @@ class Galaxy:
         kept = grid.kept[0] if grid.pixels.healpix and grid.footprint is not None else None
         return Realisation(*key, grid.nside, texture, kept)
 
-    def _coefficients(self, realisation: Realisation) -> tuple[ChannelHarmonics, np.ndarray]:
-        """Of ln I, ξ, β, ln T and the polarised β."""
+    def coefficients(self, realisation: Realisation) -> tuple[ChannelHarmonics, np.ndarray]:
+        """The transforms, and the a_ℓm of a realisation's ln I, ξ, β, ln T and the polarised β."""
         anchor, highest = planck(), full_power(realisation.nside)
         if self._template is not None:
             if highest not in self._anchors:
@@ -266,8 +267,8 @@ class Galaxy:
         beta, temperature = self.settings.beta, self.settings.temperature
         return np.array([[beta], [np.log(temperature)], [beta]], np.float32)
 
-    def _dust_of(self, values: np.ndarray) -> DustSky:
-        """From the values (6, pixel) of those coefficients."""
+    def dust_of(self, values: np.ndarray) -> DustSky:
+        """The dust that has the values (6, pixel) of those `coefficients`."""
         stokes = self.settings.amplitude * stokes_maps(values[:3])
         beta, log_temperature, beta_polarised = values[3:] + self._means()
         return DustSky(stokes, beta, np.exp(log_temperature), beta_polarised)
@@ -280,7 +281,7 @@ class _Patch(SkyGrid):
     nside: int = DEFAULT_NSIDE
 
 
-def _grid(nside: int | None, like: Any, footprint: Any, patch: Any) -> SkyGrid:
+def sky_grid(nside: int | None, like: Any, footprint: Any, patch: Any) -> SkyGrid:
     """The pixels that some keywords ask for, if a sky on them fits in memory."""
     if patch is not None and like is not None:
         raise DustgenError("patch and like each set the grid: give only one of them")
@@ -294,13 +295,3 @@ def _grid(nside: int | None, like: Any, footprint: Any, patch: Any) -> SkyGrid:
         return grid
     pixels = empty_maps(None, *patch_grid(patch, Healpix(grid.nside, "G")))
     return _Patch(pixels, grid.footprint, grid.nside)
-
-
-def _in_frame(alm: np.ndarray, lmax: int, frame: str | None) -> np.ndarray:
-    """Galactic coefficients, turned to another frame."""
-    from ducc0.sht import rotate_alm
-
-    if frame in ("G", None):
-        return alm
-    angles = Rotation.from_matrix(frame_rotation("G", frame)).as_euler("zyz")
-    return np.stack([rotate_alm(row, lmax, *angles, torch.get_num_threads()) for row in alm])

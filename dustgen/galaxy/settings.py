@@ -30,6 +30,17 @@ class Parameter(NamedTuple):
     limits: tuple[float, float]
     meaning: str
 
+    def checked(self, name: str, value: Any) -> float:
+        """A `value` that is a number within the limits. A refusal calls it `name`."""
+        low, high = self.limits
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        if not is_number or not low <= value <= high:
+            raise DustgenError(
+                f"{name} is {value!r:.60}: give a number from {low:g} to {high:g} "
+                f"({self.meaning}; the default is {self.default:g})"
+            )
+        return float(value)
+
 
 PARAMETERS = {
     "amplitude": Parameter(1.0, (0.7, 1.3), (1e-3, 1e3), "factor on I, Q and U; 1 is Planck's"),
@@ -75,14 +86,7 @@ class GalaxySettings(Settings):
 
     def __post_init__(self) -> None:
         for name, parameter in PARAMETERS.items():
-            value, (low, high) = getattr(self, name), parameter.limits
-            is_number = isinstance(value, Real) and not isinstance(value, bool)
-            if not is_number or not low <= value <= high:
-                raise DustgenError(
-                    f"{name} is {value!r:.60}: give a number from {low:g} to {high:g} "
-                    f"({parameter.meaning}; the default is {parameter.default:g})"
-                )
-            self._keep(name, float(value))
+            self._keep(name, parameter.checked(name, getattr(self, name)))
         if not isinstance(self.large_scales, str) or self.large_scales not in LARGE_SCALES:
             raise DustgenError(
                 f"large_scales is {self.large_scales!r:.60}: give planck or drawn, or give a sky "

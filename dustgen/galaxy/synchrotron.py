@@ -12,12 +12,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from numbers import Real
 
 import numpy as np
 import torch
 
-from dustgen.errors import DustgenError
 from dustgen.galaxy import anchor
 from dustgen.galaxy.dust_sky import PIXELS_AT_ONCE
 from dustgen.galaxy.galaxy import Galaxy
@@ -98,14 +96,7 @@ class Synchrotron(Settings):
 
     def __post_init__(self) -> None:
         for name, parameter in PARAMETERS.items():
-            value, (low, high) = getattr(self, name), parameter.limits
-            is_number = isinstance(value, Real) and not isinstance(value, bool)
-            if not is_number or not low <= value <= high:
-                raise DustgenError(
-                    f"the {name} of synchrotron is {value!r:.60}: give a number from {low:g} to "
-                    f"{high:g} (the default is {parameter.default:g})"
-                )
-            self._keep(name, float(value))
+            self._keep(name, parameter.checked(f"the {name} of synchrotron", getattr(self, name)))
 
     @computation()
     def sky(self, galaxy: Galaxy, realisation: Realisation) -> SynchrotronSky:

@@ -11,12 +11,14 @@ from dustgen.inference.summaries import (
     scattering_statistics,
     wph_statistics,
 )
+from dustgen.inference.survey_skies import SurveySkies
 from dustgen.inference.symmetry import transform
 
 __all__ = [
     "GalaxyPatches",
     "Realisations",
     "Simulator",
+    "SurveySkies",
     "bandpowers",
     "constrain",
     "cross_spectra",

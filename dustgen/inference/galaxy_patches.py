@@ -10,7 +10,8 @@ from torch import Tensor
 from dustgen.errors import DustgenError, whole_number
 from dustgen.galaxy import PARAMETERS, Galaxy
 from dustgen.galaxy.dust_sky import PIVOT
-from dustgen.galaxy.foregrounds import StoredGalaxy, dust_on_grid, sky_grid
+from dustgen.galaxy.foregrounds import StoredGalaxy, dust_on_grid
+from dustgen.galaxy.galaxy import sky_grid
 from dustgen.io.output import PathLike
 from dustgen.maps import Maps
 from dustgen.maps.base import check_memory

@@ -11,10 +11,10 @@ from dustgen.maps.blanks import mask_blanks
 from dustgen.maps.orientation import reordering
 from dustgen.maps.units import same_frequencies
 from dustgen.sky.bands import conversion
-from dustgen.sky.observer import Observer
+from dustgen.sky.gathering import Observing
 
 
-def as_simulated(observed: Maps, observer: Observer, valid: np.ndarray) -> np.ndarray:
+def as_simulated(observed: Maps, observer: Observing, valid: np.ndarray) -> np.ndarray:
     """Observed maps (n, band, field, y, x) in the observer's channels, orientation and unit.
 
     They are NaN outside the pixels (y, x) that are `valid` in the simulations.
@@ -29,7 +29,13 @@ def as_simulated(observed: Maps, observer: Observer, valid: np.ndarray) -> np.nd
         )
     simulated = observer.template
     bands, fields = _channel_numbers(observed, simulated)
-    values = reordering(observed, simulated).apply(mask_blanks(observed).data, observed.fields)
+    values = mask_blanks(observed).data
+    if observed.healpix and simulated.healpix:
+        frames = observed.healpix.frame, simulated.healpix.frame
+        if None not in frames and frames[0] != frames[1]:
+            raise _mismatch("frame", *frames)
+    else:
+        values = reordering(observed, simulated).apply(values, observed.fields)
     values = values[:, bands][:, :, fields]
 
     if values.shape[-2:] != simulated.shape:
@@ -44,7 +50,7 @@ def as_simulated(observed: Maps, observer: Observer, valid: np.ndarray) -> np.nd
     units = [observed.units[field] for field in fields]
     if None in units or np.isnan(values[..., valid]).any():
         raise DustgenError(
-            "the maps must have a unit, and be valid wherever the dust realisations are"
+            "the maps must have a unit, and be valid wherever the dust realisations are observed"
         )
 
     by_field = [conversion(observer.instrument.bands, str(unit), observer.unit) for unit in units]

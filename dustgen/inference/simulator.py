@@ -17,6 +17,7 @@ from dustgen.inference.dataset import Realisations
 from dustgen.inference.galaxy_patches import GalaxyPatches
 from dustgen.inference.observed import as_simulated
 from dustgen.inference.summaries import SUMMARIES, Summary
+from dustgen.inference.survey_skies import SurveySkies
 from dustgen.inference.symmetry import augment
 from dustgen.io.output import PathLike
 from dustgen.maps import Maps
@@ -25,6 +26,7 @@ from dustgen.maps.core import real_values
 from dustgen.runtime import Progress, computation, free_memory, generator, pick_device, pick_seed
 from dustgen.sky.observer import Observer
 from dustgen.sky.parameters import parameter_unit
+from dustgen.survey.entry import GAUSSIAN
 
 MOST_SIMULATIONS = 10**8
 MOST_CACHED = 2**30
@@ -43,7 +45,8 @@ class Simulator:
     ----------
     dust
         The realisations to draw from, with replacement. Or `GalaxyPatches`, or a `Galaxy` for its
-        default ones: the Galaxy's parameters can then have priors too, and cost no descent.
+        default ones: the Galaxy's parameters can then have priors too, and cost no descent. Or
+        `SurveySkies`, for a footprint on the sphere; HEALPix maps and "gaussian" stand for theirs.
     instrument
         As for `dustgen.observe`.
     parameters
@@ -69,13 +72,13 @@ class Simulator:
     prior
         Their prior, as a torch distribution on the CPU.
     observer
-        The `dustgen.sky.Observer` that makes the maps.
+        The `dustgen.sky.Observer` or `dustgen.survey.SphereObserver` that makes the maps.
     """
 
     @computation()
     def __init__(
         self,
-        dust: Realisations | GalaxyPatches | Galaxy | Maps | PathLike,
+        dust: Realisations | GalaxyPatches | SurveySkies | Galaxy | Maps | PathLike,
         instrument: Any,
         parameters: Mapping[str, tuple[float, float]],
         *,
@@ -94,16 +97,21 @@ class Simulator:
         low, high = _bounds(parameters)
         self.prior = Independent(Uniform(low, high, validate_args=False), 1)
         self._summaries = _summaries(summary)
-        if isinstance(dust, Galaxy):
-            dust = GalaxyPatches(dust)
-        self.dust = dust if isinstance(dust, Realisations | GalaxyPatches) else Realisations(dust)
-        if isinstance(self.dust, GalaxyPatches):
-            for bounds in (low, high):
-                self.dust.check(self.fixed | dict(zip(self.names, _numbers(bounds), strict=True)))
-        self.observer = Observer(
-            self.dust.maps, instrument, components, fields=fields, device=self.device
-        )
-        self._valid = self.dust.maps[0].valid
+        self.dust = _source(dust)
+        extremes = self._rows(torch.stack([low, high]))
+        self.observer: Any
+        if isinstance(self.dust, SurveySkies):
+            self.observer = self.dust.observer(instrument, components, fields, extremes)
+            first = self.dust.observed(self.observer, [0], extremes[:1], key=(0,))
+            self._valid = first.isfinite().flatten(0, 2).all(0).numpy()
+        else:
+            if isinstance(self.dust, GalaxyPatches):
+                for row in extremes:
+                    self.dust.check(row)
+            self.observer = Observer(
+                self.dust.maps, instrument, components, fields=fields, device=self.device
+            )
+            self._valid = self.dust.maps[0].valid
         self._cache: dict[int, tuple[Tensor, ...]] = {}
         # sbi hides a simulator's errors when it tries it, so mistakes must show here.
         trial = self._simulate(torch.stack([low, high]), key=(0,))
@@ -213,17 +221,26 @@ class Simulator:
         check_memory((count, *self._row_shape), 2 * 4, remedy)
 
     def _batch_size(self) -> int:
-        values = math.prod(self.observer.template.sizes[1:]) + math.prod(self.dust.maps.sizes[1:])
+        values = math.prod(self.observer.template.sizes[1:])
+        if not isinstance(self.dust, SurveySkies):
+            values += math.prod(self.dust.maps.sizes[1:])
         budget = 2**21 if self.device.type == "cpu" else 2**25
         return max(1, budget // values)
+
+    def _rows(self, theta: Tensor) -> list[dict[str, float]]:
+        """The parameters of each simulation by name, with the fixed ones."""
+        return [self.fixed | dict(zip(self.names, _numbers(row), strict=True)) for row in theta]
 
     def _simulate(self, theta: Tensor, key: tuple[int, ...]) -> Tensor:
         """The data of one batch, from random streams that start with a key."""
         indices = torch.randint(len(self.dust), (len(theta),), generator=generator(*key, CHOICE))
+        if isinstance(self.dust, SurveySkies):
+            data = self.dust.observed(self.observer, indices.tolist(), self._rows(theta), key)
+            return self._summarise(data)
         values = self.fixed | dict(zip(self.names, theta.to(self.device).T, strict=True))
         spectral: Tensor | None
         if isinstance(self.dust, GalaxyPatches):
-            rows = [self.fixed | dict(zip(self.names, _numbers(row), strict=True)) for row in theta]
+            rows = self._rows(theta)
             changes = [{name: row[name] for name in row.keys() & PARAMETERS} for row in rows]
             dust, spectral = (x.to(self.device) for x in self.dust.at(indices.tolist(), changes))
             values = {name: value for name, value in values.items() if name not in PARAMETERS}
@@ -264,7 +281,7 @@ class Simulator:
             dust = source.load(missing).to(self.device)
             stacks = [dust]
             spectrum_is_free = {"dust.beta", "dust.temperature"} & set(self.names)
-            if self.dust.maps.sizes[1] > 1 and not spectrum_is_free:
+            if source.maps.sizes[1] > 1 and not spectrum_is_free:
                 stacks.append(self.observer.spectral_maps(dust, self.fixed))
             fresh = dict(zip(missing, zip(*stacks, strict=True), strict=True))
 
@@ -277,6 +294,21 @@ class Simulator:
     def __getstate__(self) -> dict[str, Any]:
         """The cache is not sent to workers."""
         return vars(self) | {"_cache": {}}
+
+
+def _source(dust: Any) -> Realisations | GalaxyPatches | SurveySkies:
+    """What the `dust` of a simulator stands for."""
+    if isinstance(dust, GalaxyPatches | SurveySkies):
+        return dust
+    if isinstance(dust, Galaxy):
+        return GalaxyPatches(dust)
+    if isinstance(dust, str) and dust == GAUSSIAN:
+        return SurveySkies(dust)
+    source = dust if isinstance(dust, Realisations) else Realisations(dust)
+    if not source.maps.healpix:
+        return source
+    is_whole = len(source) == len(source.maps)
+    return SurveySkies(source.maps if is_whole else source.maps[list(source.indices)])
 
 
 def _numbers(row: Tensor) -> list[float]:

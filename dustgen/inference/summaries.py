@@ -1,39 +1,49 @@
 """Summaries of observed maps, each from data (n, band, field, y, x) to features (n, feature).
 
-Every map first loses its mean, is set to 0 in holes, and is tapered at open edges. To change an
-option, pass the Simulator `functools.partial(cross_spectra, ells=...)`.
+Every map first loses its mean, is set to 0 in holes, and is tapered at open edges. On the
+sphere, spectra are those of `dustgen.bandpowers`. To change an option, pass the Simulator
+`functools.partial(cross_spectra, ells=...)`.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dustgen import wph
 from dustgen.errors import DustgenError
+from dustgen.inference.sphere_summaries import (
+    as_features,
+    band_matrices,
+    checked_kinds,
+    fitted_on_sphere,
+)
+from dustgen.inference.unmixing import spectral_parameters, unmixing_matrices
 from dustgen.maps.beams import extra_width
 from dustgen.maps.core import real_values
 from dustgen.maps.geometry import Flat, eb_names
 from dustgen.runtime import computation
-from dustgen.sky.fitting import fit
 from dustgen.sky.model import SkyModel
 from dustgen.sky.observer import Observer
 from dustgen.stats.spectra import power_spectra, ring_edges
+from dustgen.survey import SphereObserver
 
-Summary = Callable[[Tensor, Observer], Tensor]
+Summary = Callable[[Tensor, Any], Tensor]
 
 
 @computation(differentiable=True)
 def cross_spectra(
     data: Tensor,
-    observer: Observer,
+    observer: Observer | SphereObserver,
     *,
     kinds: Sequence[str] | None = None,
     ells: Sequence[float] | None = None,
+    mask: Any = None,
 ) -> Tensor:
-    """D_ℓ = ℓ(ℓ + 1) C_ℓ / 2π for every pair of bands, with beams and noise left in.
+    """D_ℓ = ℓ(ℓ + 1) C_ℓ / 2π for every pair of bands, with noise, and flat maps' beams, left in.
 
     Parameters
     ----------
@@ -44,7 +54,10 @@ def cross_spectra(
     kinds
         Such as ["BB", "TE"]. By default EE and BB, or TT without polarisation.
     ells
-        The edges of the bins. By default, half octaves from two cycles per side to Nyquist.
+        The edges of the bins. By default, half octaves from two cycles per side to Nyquist; on
+        the sphere, from ℓ = 30 to 2 nside.
+    mask
+        On the sphere, as for `dustgen.bandpowers`. By default it is "gal060", times the hits.
 
     Returns
     -------
@@ -52,17 +65,21 @@ def cross_spectra(
         (n, kind × pair × bin) in µK_CMB². The pairs of bands run (0, 0), (0, 1), ..., (1, 1), ...
         For a kind of two different fields, they run over both orders.
     """
-    return _spectra(_tapered(data, observer), observer, kinds, ells)
+    kinds = checked_kinds(kinds, observer.fields)
+    if isinstance(observer, SphereObserver):
+        return as_features(band_matrices(data, observer, kinds, ells, mask)[0], kinds)
+    return _spectra(_tapered(data, observer, mask), observer, kinds, ells)
 
 
 @computation(differentiable=True)
 def fitted_spectra(
     data: Tensor,
-    observer: Observer,
+    observer: Observer | SphereObserver,
     *,
     free: Sequence[str] = (),
     kinds: Sequence[str] | None = None,
     ells: Sequence[float] | None = None,
+    mask: Any = None,
 ) -> Tensor:
     """The spectra of the component maps that a parametric fit separates, at the widest beam.
 
@@ -75,7 +92,7 @@ def fitted_spectra(
     free
         Spectral parameters to fit, such as "dust.beta". Each has one value per sky, which comes
         from polarisation where there is any. The others keep their usual values.
-    kinds, ells
+    kinds, ells, mask
         As for `cross_spectra`.
 
     Returns
@@ -90,19 +107,25 @@ def fitted_spectra(
     for name in model.parameters.keys() - set(model.amplitudes):
         model = model.with_parameter(name, free=name in free)
 
-    beams = observer.template.beams
+    kinds, beams = checked_kinds(kinds, observer.fields), observer.template.beams
     assert beams is not None
+    if isinstance(observer, SphereObserver):
+        spectra, found = fitted_on_sphere(data, observer, model, kinds, ells, mask)
+        return torch.column_stack([spectra, *(found[name] for name in free)])
     # The maps are tapered, so they can be smoothed as if they were periodic.
     widths = extra_width(beams[:, :1], beams.max())
-    maps = _geometry(observer).smooth(_tapered(data, observer), widths)
+    maps = _geometry(observer).smooth(_tapered(data, observer, mask), widths)
 
     fitted_fields = [i for i, name in enumerate(observer.fields) if name != "I"] or [0]
     # The noise before smoothing is what weights the large scales.
     noise = maps.new_tensor(observer.noise)[:, fitted_fields[0]]
     noise = noise.where(noise > 0, 1.0)
-    found = _spectral_parameters(model, maps[:, :, fitted_fields], noise) if free else {}
+    found = {}
+    if free:
+        pixels = maps[:, :, fitted_fields].flatten(2).double()
+        found = spectral_parameters(model, pixels @ pixels.mT, noise)
 
-    unmixing = _unmixing_matrices(model, found, noise).to(maps)
+    unmixing = unmixing_matrices(model, found, noise).to(maps)
     separated = (unmixing @ maps.flatten(2)).unflatten(2, maps.shape[2:])
     spectra = _spectra(separated, observer, kinds, ells)
     return torch.column_stack([spectra, *(found[name] for name in free)])
@@ -178,8 +201,12 @@ def _geometry(observer: Observer) -> Flat:
     return Flat(template.shape, template.pixel_size, template.handedness)
 
 
-def _tapered(data: Tensor, observer: Observer) -> Tensor:
+def _tapered(data: Tensor, observer: Observer, mask: Any = None) -> Tensor:
     """Maps without their mean, 0 in holes, and under a Tukey window if their edges are open."""
+    if observer.template.healpix:
+        raise DustgenError("wavelet summaries need flat maps: on the sphere use spectra or fit")
+    if mask is not None:
+        raise DustgenError("only summaries on the sphere take a mask: mask flat dust as it is read")
     maps = (data - data.nanmean((-2, -1), keepdim=True)).nan_to_num(0.0)
     if observer.template.periodic:
         return maps
@@ -201,17 +228,11 @@ def _batches(maps: Tensor) -> tuple[Tensor, ...]:
 
 
 def _spectra(
-    maps: Tensor, observer: Observer, kinds: Sequence[str] | None, ells: Sequence[float] | None
+    maps: Tensor, observer: Observer, kinds: Sequence[str], ells: Sequence[float] | None
 ) -> Tensor:
     """`cross_spectra` of tapered maps (n, band or component, field, y, x)."""
     geometry = _geometry(observer)
     names = ["T" if name == "I" else name for name in eb_names(observer.fields)]
-    if kinds is None or not len(kinds):
-        kinds = [name + name for name in names if name != "T"] or ["TT"]
-    if any(len(kind) != 2 or not set(kind) <= set(names) for kind in kinds):
-        raise DustgenError(
-            f"the spectra {kinds} were asked for: give a list of pairs of {', '.join(names)}"
-        )
 
     # The channels are every band of the first field that is used, then of the second, and so on.
     used = sorted(set("".join(kinds)))
@@ -248,31 +269,3 @@ def _ring_edges(ells: Sequence[float] | None, geometry: Flat) -> Tensor:
     if len(edges) > math.prod(geometry.shape):
         raise DustgenError(f"{len(edges) - 1} bins are more than the patch has modes: widen them")
     return edges
-
-
-def _spectral_parameters(model: SkyModel, maps: Tensor, noise: Tensor) -> dict[str, Tensor]:
-    """The model's free spectral parameters by name, each (n,), from one fit to each sky.
-
-    χ² depends on the pixels only through their band-by-band covariance. So the columns of its
-    square root, one for each band, stand in for all of them.
-    """
-    pixels = maps.flatten(2).double()
-    variances, axes = torch.linalg.eigh(pixels @ pixels.mT)
-    root = axes * variances.clamp_min(0).sqrt()[:, None]
-    values = fit(model, root.mT, noise).values
-    return {name: values[name][:, 0] for name in model.free if name not in model.amplitudes}
-
-
-def _unmixing_matrices(model: SkyModel, spectral: dict[str, Tensor], noise: Tensor) -> Tensor:
-    """The weights (n or 1, component, band) that give the amplitudes, at known spectral parameters.
-
-    The fit is then linear, so the fits to a unit signal in each band give the weights.
-    """
-    bands = len(model.bands)
-    skies = max(map(len, spectral.values()), default=1)
-    for name in spectral:
-        model = model.with_parameter(name, free=False)
-    unit_signals = torch.eye(bands, device=noise.device).repeat(skies, 1)
-    held = {name: values.repeat_interleave(bands) for name, values in spectral.items()}
-    response = fit(model, unit_signals, noise, held).values
-    return torch.stack([response[name].view(skies, bands) for name in model.amplitudes], 1)

@@ -18,8 +18,8 @@ class Noise:
 
         N_ℓ = rms² Ω (1 + (ℓ / knee)^slope) exp(−ℓ(ℓ + 1) smoothing² / (8 ln 2)),
 
-    where Ω is the solid angle of a pixel, and a flat map has ℓ² for ℓ(ℓ + 1). Each parameter is a
-    number, one value per band, or an array (band, field).
+    where Ω is the solid angle of a pixel, and a flat map has ℓ² for ℓ(ℓ + 1). On the sphere the 1/f
+    part starts at ℓ = 2. Each parameter is a number, one per band, or an array (band, field).
     In `Maps.noise` all four have axes (band, field). The noise of an uneven survey is `depth`
     times noise with this spectrum.
 
@@ -137,7 +137,10 @@ class Noise:
         ndarray
             With axes (band, field, *ell.shape).
         """
-        return self.one_over_f(ell) * self.transfer(ell, on_sphere) ** 2
+        ell = np.asarray(ell, float)
+        # Q and U have no dipole, whose 1/f noise would be most of their variance.
+        excess = self.one_over_f(ell * (ell >= 2) if on_sphere else ell)
+        return excess * self.transfer(ell, on_sphere) ** 2
 
     def scaled(self, factors: ArrayLike) -> Self:
         """The noise of the maps once they are multiplied by some factors.

@@ -12,9 +12,10 @@ from dustgen.galaxy import PARAMETERS, Galaxy, Realisation
 from dustgen.galaxy.foregrounds import StoredGalaxy
 from dustgen.galaxy.synchrotron import Synchrotron
 from dustgen.io.output import PathLike
+from dustgen.maps.base import check_memory
 from dustgen.maps.harmonics import rotated
 from dustgen.maps.units import rj_per_cmb
-from dustgen.runtime import Progress
+from dustgen.runtime import Progress, part_of
 from dustgen.sky.components import DUST_BETA, DUST_PIVOT, DUST_TEMPERATURE
 from dustgen.sky.parameters import default_parameters
 from dustgen.sky.settings import ObservationSettings
@@ -148,13 +149,20 @@ class GalaxyDust(Dust):
             self._cache[number] = drawn
         return drawn
 
+    def keep(self, pixels: SurveyPixels, numbers: range, progress: Progress | None) -> None:
+        """Draw some realisations now, and keep them all."""
+        check_memory((len(numbers), 3, 4 * pixels.grid.nside**2), 8, "give a smaller n or nside")
+        for done, number in enumerate(numbers):
+            report = part_of(progress, done, len(numbers))
+            self._cache[number] = self.realisation(pixels, number, report)
+
     def add(
         self, sky: Emission, values: Numbers, number: int, key: Key, progress: Progress | None
     ) -> None:
         """The bands are integrated on a Gauss-Legendre grid, whose quadrature is exact."""
         pixels, (galaxy, synchrotron) = sky.pixels, self.models(values)
         realisation = self.realisation(pixels, number, progress)
-        parts: dict[str, Any] = {"dust": (*galaxy._coefficients(realisation), galaxy._dust_of)}
+        parts: dict[str, Any] = {"dust": (*galaxy.coefficients(realisation), galaxy.dust_of)}
         if synchrotron:
             coefficients = synchrotron.coefficients(galaxy, realisation)
             parts["synchrotron"] = (*coefficients, synchrotron.sky_of)

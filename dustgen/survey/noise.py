@@ -66,6 +66,7 @@ class SurveyNoise:
             stream = generator(*key, noise_purpose(channel, "IEB"[row], number), 1)
             alm[row] = scalar.white(stream)[0]
 
-        excess = Noise(1.0, channel.knee, channel.slope).one_over_f(np.arange(scalar.lmax + 1)) - 1
+        spectrum = Noise(1.0, channel.knee, channel.slope)
+        excess = spectrum.relative_power(np.arange(scalar.lmax + 1), on_sphere=True) - 1
         side = math.radians((self._pixels.grid.pixels.pixel_size or 0) / 60)
         return self._pixels.values(harmonics.filtered(alm, side * np.sqrt(excess)), self._fields)

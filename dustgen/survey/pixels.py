@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from dustgen.errors import DustgenError
-from dustgen.galaxy.foregrounds import sky_grid
+from dustgen.galaxy.galaxy import sky_grid
 from dustgen.maps import Healpix, Maps
 from dustgen.maps.hits import relative_areas
 from dustgen.maps.noise import SIGMA_PER_FWHM

@@ -90,7 +90,7 @@ def test_measured_bandpasses_are_integrated_as_pysm_does(tmp_path):
     observed = observe("gaussian", "so_sat", bandpasses=BANDPASSES, noise=0, **options)
     amplitude = observed.truth["dust"].data.ravel().astype(float)
     dust = pysm3.ModifiedBlackBody(
-        amplitude * u.uK_RJ,
+        np.stack([amplitude] * 3) * u.uK_RJ,
         freq_ref_I=353 * u.GHz,
         freq_ref_P=353 * u.GHz,
         map_mbb_index=1.54 * u.dimensionless_unscaled,
