@@ -51,7 +51,9 @@ def mean_on(values: np.ndarray, source: Gridded, target: Gridded) -> np.ndarray:
         x, y = corresponding_pixels(target, source, *pixel_lattice(target.shape))
         total = _in_image(planes, x, y)
     else:
-        total = sum(_at(planes, source, points) for points in _samples(source, target))
+        total = np.zeros((2, math.prod(target.shape)))
+        for points in _samples(source, target):
+            total += _at(planes, source, points)
     return (total[0] / np.where(total[1] > 0, total[1], np.nan)).reshape(target.shape)
 
 

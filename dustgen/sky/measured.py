@@ -24,7 +24,8 @@ def with_bandpasses(instrument: Instrument, given: Any) -> Instrument:
     `given` is a list of files, a pattern with *, or a folder. Of a folder's files, those with
     "bandpass" in their names are taken, or else all.
     """
-    channels, taken = list(instrument.channels), {}
+    channels = list(instrument.channels)
+    taken: dict[int, Path] = {}
     for path in _files(given):
         centre = measured_band(path).freq
         distance = abs(np.log(np.divide(instrument.freqs, centre)))

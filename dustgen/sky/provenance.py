@@ -52,5 +52,5 @@ def with_recorded_noise(data: Maps) -> Maps:
     if data.provenance["observation"]["parameters"]["noise"] == 0:
         return data
     factors = conversion(instrument.bands, "uK_RJ", str(data.units[0]))
-    depth = data.noise and data.noise.depth
+    depth = data.noise.depth if data.noise else None
     return data.replace(noise=replace(noise.scaled(factors[:, None]), depth=depth))

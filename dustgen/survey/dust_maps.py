@@ -54,13 +54,16 @@ class MapDust(Dust):
         self.fields, self.beam = maps.fields, own_beam(maps)
         self._freqs, self._to_rj = brightness_factors(maps)
         self.notes = restrained(self._brightness(0), maps, self._to_rj)[1]
+        self._is_restrained = bool(self.notes)
+        if frame_of_grid(maps) is None:
+            self.notes += ("the dust states no frame, and counts as Galactic beside any that does",)
 
     def add(
         self, sky: Emission, values: Numbers, number: int, key: Key, progress: Progress | None
     ) -> None:
         pixels, index = sky.pixels, (number - self._start) % len(self.maps)
         stokes = self._brightness(index)
-        if self.notes:
+        if self._is_restrained:
             stokes, _ = restrained(stokes, self.maps, self._to_rj)
         held = values.get("dust.beta"), values.get("dust.temperature")
         spectra = DustSpectra(stokes * values["dust"], self._freqs, self.fields, *held)

@@ -48,14 +48,17 @@ class SurveyPixels:
         else:
             pixels = sky_grid(nside, like, None, None).pixels
         is_nominal = settings.hits is None and is_wide(pixels) and bool(survey_of(instrument))
-        hits_frame = "C" if is_nominal else None if given is None else _frame_of_hits(given, dust)
-
-        if pixels.healpix and (like is None or frame_of_grid(grid_of(like)) is None):
-            frame = frame_of_grid(dust) if isinstance(dust, Maps) else hits_frame
+        frame: str | None = "C" if is_nominal else None
+        if given is not None:
+            frame = _frame_of_hits(given, dust)
+        if isinstance(dust, Maps):
             # Dust that states no frame is Galactic, wherever that matters.
-            pixels = empty_maps(Healpix(pixels.healpix.nside, frame or (hits_frame and "G")))
-            if not isinstance(dust, Maps) and given is None and not is_nominal:
-                pixels = empty_maps(Healpix(pixels.healpix.nside, "G"))
+            frame = frame_of_grid(dust) or (frame and "G")
+        elif given is None:
+            frame = frame or "G"
+        if pixels.healpix and (like is None or frame_of_grid(grid_of(like)) is None):
+            pixels = empty_maps(Healpix(pixels.healpix.nside, frame))
+
         if is_nominal:
             hits = nominal_hits(instrument, pixels)
         elif given is not None:
