@@ -112,6 +112,10 @@ def observe(
 ) -> None:
     """Observe the Galaxy, or dust maps, and the CMB with an instrument, and keep the truth."""
     from dustgen.io import RICH_SUFFIXES, check_output
+    from dustgen.io.fits_writer import check_columns
+    from dustgen.io.output import HDF5_SUFFIXES
+    from dustgen.maps.axes import field_names
+    from dustgen.maps.units import listed
     from dustgen.settings import assignments
     from dustgen.sky import instruments
 
@@ -119,6 +123,11 @@ def observe(
     chosen = instruments.instrument(instrument)
     parameters = assignments(settings or ())
     dust = _dust(inputs, dust_model)
+    is_healpix = like is None and (isinstance(dust, str | None) or dust.healpix)
+    if is_healpix and n and output.suffix.lower() not in HDF5_SUFFIXES:
+        bands = len(listed(out_freqs or chosen.freqs))
+        fields = out_fields or getattr(dust, "fields", "IQU")
+        check_columns(n * bands * len(field_names(fields)))
     with progress_bar("Observing") as progress:
         result = dustgen.observe(
             dust,

@@ -144,16 +144,21 @@ def table_columns(
     return columns
 
 
-def _table(maps: Maps) -> tuple[Header, Any]:
-    """A HEALPix table with one column for each map."""
-    assert maps.healpix
-    leading = array_shape(maps)[:-2]
-    count = math.prod(leading)
+def check_columns(count: int) -> None:
+    """Refuse more HEALPix maps than one table holds."""
     if count > MAX_COUNT:
         raise DustgenError(
             f"a FITS table holds {MAX_COUNT} HEALPix maps, and these are {count}: "
             "write HDF5 instead"
         )
+
+
+def _table(maps: Maps) -> tuple[Header, Any]:
+    """A HEALPix table with one column for each map."""
+    assert maps.healpix
+    leading = array_shape(maps)[:-2]
+    count = math.prod(leading)
+    check_columns(count)
     values = to_file_frame(maps).to_array().reshape(count, -1).T
     values = np.nan_to_num(values, nan=UNSEEN, posinf=UNSEEN, neginf=UNSEEN)
     header = Header({"XTENSION": "BINTABLE", "BITPIX": 8, "NAXIS": 2})

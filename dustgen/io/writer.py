@@ -64,7 +64,8 @@ def write(
             checked |= depth_extra(item)
     block = max(1, BLOCK_VALUES // math.prod(maps.sizes[1:]))
     with atomic_output(path, overwrite) as temporary:
-        needed = math.prod(maps.sizes) * maps[:0].data.itemsize
+        every = [item for item in (maps, *checked.values()) if isinstance(item, Maps)]
+        needed = sum(math.prod(item.sizes) * item[:0].data.itemsize for item in every)
         free = shutil.disk_usage(temporary.parent).free
         if needed > free:
             raise DustgenError(

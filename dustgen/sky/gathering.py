@@ -23,6 +23,8 @@ from dustgen.version import __version__
 
 MOST_VALUES = 2**27
 """A larger observation is not held in memory, but made again whenever a part of it is read."""
+MOST_KEPT = 2**28
+"""Values of such a part that are kept, with its splits and truth."""
 
 Skies = Iterator[dict[str, np.ndarray]]
 """Batches of the "data", the splits and the truth by name, (realisation, band, field, y, x)."""
@@ -172,7 +174,7 @@ def gathered(
     is_lazy = count > 1 and copies * count * math.prod(data.sizes[1:]) > MOST_VALUES
     latest = _Latest(make)
     made: dict[str, Maps] = {}
-    for name, array in latest.skies(range(1 if is_lazy else count), True).items():
+    for name, array in latest.skies(range(1 if is_lazy else count)).items():
         if _is_truth(name):
             maps = _truth(name, array, observer)
         else:
@@ -191,24 +193,37 @@ class _Latest:
         self._make = make
         self._indices = range(0)
         self._arrays: dict[str, np.ndarray] = {}
+        self._values_per_sky = 0
 
-    def skies(self, indices: range, with_data: bool) -> dict[str, np.ndarray]:
+    def skies(self, indices: range, with_data: bool = True) -> dict[str, np.ndarray]:
         self._indices, self._arrays = range(0), {}
-        done = 0
-        for batch in self._make(indices, with_data):
-            for name, maps in batch.items():
-                if name not in self._arrays:
-                    self._arrays[name] = np.empty((len(indices), *maps.shape[1:]), np.float32)
-                self._arrays[name][done : done + len(maps)] = maps
-            done += len(maps)
+        self._arrays = _joined(self._make(indices, with_data), len(indices))
         self._indices = indices
+        if with_data:
+            self._values_per_sky = sum(array[0].size for array in self._arrays.values())
         return self._arrays
 
     def load(self, name: str, start: int, stop: int) -> np.ndarray:
-        if self._indices != range(start, stop) or name not in self._arrays:
-            self.skies(range(start, stop), not _is_truth(name))
-        # Each is handed over once, so that no two readers share an array.
-        return self._arrays.pop(name)
+        indices, with_data = range(start, stop), not _is_truth(name)
+        if len(indices) > 1 and len(indices) * self._values_per_sky > MOST_KEPT:
+            batches = ({name: batch[name]} for batch in self._make(indices, with_data))
+            return _joined(batches, len(indices))[name]
+        if self._indices != indices or name not in self._arrays:
+            self.skies(indices, with_data)
+        return self._arrays[name].copy()
+
+
+def _joined(batches: Skies, count: int) -> dict[str, np.ndarray]:
+    """Batches of `count` skies in all, as one."""
+    arrays: dict[str, np.ndarray] = {}
+    done = 0
+    for batch in batches:
+        for name, maps in batch.items():
+            if name not in arrays:
+                arrays[name] = np.empty((count, *maps.shape[1:]), np.float32)
+            arrays[name][done : done + len(maps)] = maps
+        done += len(maps)
+    return arrays
 
 
 def record_of(

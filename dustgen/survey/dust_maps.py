@@ -104,8 +104,7 @@ class MapDust(Dust):
         for index in range(min(len(self.maps), MOST_REALISATIONS)):
             one = Emission(pixels, sky.bands[:1], sky.unit, wants_truth=False)
             self.add(one, {**values, "dust": 1.0}, self._start + index, (), None)
-            filtered = pixels.harmonics.filtered(one.amplitudes["dust"], gain)
-            squares = pixels.values(filtered, ("IEB"[row],))[0] ** 2
+            squares = pixels.values(one.amplitudes["dust"], gain, ("IEB"[row],))[0] ** 2
             known = weights if one.holes is None else weights * ~one.holes
             powers.append(np.average(squares, weights=known[pixels.grid.kept]))
         if not np.mean(powers) > 0:

@@ -119,6 +119,8 @@ def observe(
 
     observer = sphere_observer(dust, instrument, settings, seed)
     values = dict(settings.parameters or {})
+    if "dust.power" in values and settings.dust_amplitude is not None:
+        raise DustgenError("dust.power and --dust-amplitude each set the level: give one of them")
     if isinstance(dust, Galaxy):
         values = {GALAXY_NAMES.get(name, name): value for name, value in values.items()}
     if settings.dust_amplitude is not None:
@@ -187,5 +189,8 @@ def _galaxy(galaxy: Galaxy, options: Mapping[str, Any]) -> tuple[Galaxy, dict[st
     if not isinstance(given, Mapping):
         return galaxy, dict(options)
     own = {name for name in given if str(name).startswith("galaxy.")}
+    for name, mean in GALAXY_NAMES.items():
+        if mean in own and (name in given or options.get(name.removeprefix("dust.")) is not None):
+            raise DustgenError(f"{mean} is also given as {name}: give it once")
     changed = galaxy.replace(**{name.removeprefix("galaxy."): given[name] for name in own})
     return changed, {**options, "parameters": {k: x for k, x in given.items() if k not in own}}

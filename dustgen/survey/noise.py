@@ -14,6 +14,9 @@ from dustgen.survey.emission import Key
 from dustgen.survey.pixels import ROWS, SurveyPixels
 from dustgen.synthesis.sphere.channel_harmonics import ChannelHarmonics
 
+LEAST_EXCESS = 1e-3
+"""1/f noise ends where it adds less than this share to the white noise's power."""
+
 
 class SurveyNoise:
     """Noise with N_ℓ = depth² (1 + (ℓ / knee)^slope), over the root of the hits.
@@ -69,4 +72,5 @@ class SurveyNoise:
         spectrum = Noise(1.0, channel.knee, channel.slope)
         excess = spectrum.relative_power(np.arange(scalar.lmax + 1), on_sphere=True) - 1
         side = math.radians((self._pixels.grid.pixels.pixel_size or 0) / 60)
-        return self._pixels.values(harmonics.filtered(alm, side * np.sqrt(excess)), self._fields)
+        transfer = side * np.sqrt(excess) * (excess > LEAST_EXCESS)
+        return self._pixels.values(alm, transfer, self._fields)

@@ -1,6 +1,7 @@
 """The core of a mock observation of the sphere: a sky through bandpasses, beams and noise."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -154,9 +155,7 @@ class SphereObserver:
             if name not in sky.amplitudes:
                 add_component(name, sky, values, key, pixels.beam(self.beam))
 
-        def seen(alm: np.ndarray, transfer: np.ndarray) -> np.ndarray:
-            return pixels.values(pixels.harmonics.filtered(alm, transfer), self.fields)
-
+        seen = partial(pixels.values, fields=self.fields)
         signal = np.stack([seen(sky.in_band(i), x) for i, x in enumerate(self._transfers)])
         observed = with_splits(signal, lambda i: self.noise.draw(key, i), values["noise"], splits)
         if truth:

@@ -21,6 +21,8 @@ from dustgen.synthesis.sphere.grids import SkyGrid, empty_maps, frame_of_grid, g
 
 ROWS = {"I": 0, "Q": 1, "U": 2, "E": 1, "B": 2}
 """The coefficients of a sky have three rows, T, E and B. This is where each field lies."""
+FAINTEST_BEAM = 1e-8
+"""Below this, a beam leaves nothing that single precision could hold."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +99,20 @@ class SurveyPixels:
         """b_ℓ = exp(−(ℓ(ℓ + 1) − spin²) σ² / 2) of T, E and B, (3, ℓ), for a FWHM in arcmin."""
         ell, spin = np.arange(self.harmonics.lmax + 1), np.array([[0], [2], [2]])
         sigma = math.radians(fwhm / 60) * SIGMA_PER_FWHM
-        return np.exp(-0.5 * (ell * (ell + 1) - spin**2).clip(0) * sigma**2)
+        beam = np.exp(-0.5 * (ell * (ell + 1) - spin**2).clip(0) * sigma**2)
+        return beam * (beam > FAINTEST_BEAM)
 
-    def values(self, alm: np.ndarray, fields: tuple[str, ...]) -> np.ndarray:
-        """Some fields at the observed pixels, (field, pixel), with Q and U in COSMO."""
-        lmax, by_field = self.harmonics.lmax, {}
+    def values(self, alm: np.ndarray, transfer: np.ndarray, fields: tuple[str, ...]) -> np.ndarray:
+        """Fields at the observed pixels, (field, pixel), with Q and U in COSMO.
+
+        The coefficients are multiplied by a `transfer`, (..., ℓ). Where it ends in zeros, they cost
+        nothing.
+        """
+        alm = self.harmonics.filtered(alm, transfer)
+        lmax = int(np.nonzero(transfer)[-1].max(initial=2))
+        if lmax < self.harmonics.lmax:
+            alm = alm[:, self.harmonics.ell <= lmax]
+        by_field = {}
         if {"Q", "U"} & set(fields):
             pair = self.grid.channels(ChannelHarmonics(lmax, 2, ((0, 1),)), alm[1:])
             by_field = dict(zip("QU", pair, strict=True))
