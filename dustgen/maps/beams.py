@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from dustgen.maps.noise import Noise
 from dustgen.maps.noise_power import variance_ratio
 from dustgen.maps.patch import sphere_of_patch
 from dustgen.maps.regrid import square_grid
-from dustgen.maps.sphere_smoothing import smooth_sphere, smoothed_variance
+from dustgen.maps.sphere_smoothing import MaskedSphere
 
 __all__ = ["extra_width", "match_beams", "match_beams_with_error", "unseen_share"]
 
@@ -42,7 +44,7 @@ def match_beams(
     """Smooth every channel to one resolution, and carry the noise along.
 
     Each pixel becomes a Gaussian-weighted mean of the valid pixels around it. Spheres are smoothed
-    in spherical harmonics.
+    in spherical harmonics, with their holes filled.
 
     Parameters
     ----------
@@ -72,7 +74,9 @@ def unseen_share(maps: Maps, beam: float | None = None) -> np.ndarray:
     """
     assert maps.beams is not None and maps.pixel_size
     reach = math.ceil((beam or maps.beams.max()) / maps.pixel_size) + 4
-    pad = 0 if maps.periodic or maps.healpix else min(reach, *maps.shape)
+    if maps.healpix:
+        return _unseen_on_sphere(maps, extra_width(maps.beams, beam or maps.beams.max()))
+    pad = 0 if maps.periodic else min(reach, *maps.shape)
     holes = np.pad(np.isnan(maps.data[:1]), [(0, 0)] * 3 + [(pad, pad)] * 2, constant_values=True)
     if not holes.any():
         return np.zeros(maps.sizes[1:])
@@ -88,6 +92,22 @@ def unseen_share(maps: Maps, beam: float | None = None) -> np.ndarray:
     )
     share = match_beams(scalars, beam)[0].data[0]
     return abs(share[..., pad : pad + maps.shape[0], pad : pad + maps.shape[1]])
+
+
+def _unseen_on_sphere(maps: Maps, widths: np.ndarray) -> np.ndarray:
+    sphere_with = _masked_spheres()
+    unseen = cache(MaskedSphere.unseen)
+    share = np.zeros(maps.sizes[1:])
+    for band, field in np.argwhere(widths):
+        sphere = sphere_with(np.isfinite(maps.data[0, band, field]))
+        share[band, field] = unseen(sphere, widths[band, field])
+    return share
+
+
+def _masked_spheres() -> Callable[[np.ndarray], MaskedSphere]:
+    """A function from valid pixels to their `MaskedSphere`. Maps with one mask share its work."""
+    spheres: dict[bytes, MaskedSphere] = {}
+    return lambda valid: spheres.setdefault(np.packbits(valid).tobytes(), MaskedSphere(valid))
 
 
 def match_beams_with_error(
@@ -178,20 +198,18 @@ def _smooth_spheres(
     maps: Maps, data: np.ndarray, variance: np.ndarray | None, widths: np.ndarray, with_error: bool
 ) -> np.ndarray | None:
     """Smooth `data` and their `variance` in place. Returns the first realisation's error."""
-    assert maps.healpix
-    nside, errors = maps.healpix.nside, None
+    sphere_with, errors = _masked_spheres(), None
     for band, fields in _smoothed_together(maps, widths):
         fwhm = widths[band, fields[0]]
         valid = np.isfinite(data[0, band, fields]).all(0)
         quietest = None
         if variance is not None and valid.any():
             quietest = np.nanmin(variance[band, fields][:, valid]) ** 0.5
-            variance[band, fields] = smoothed_variance(variance[band, fields], valid, nside, fwhm)
+            variance[band, fields] = sphere_with(valid).variance(variance[band, fields], fwhm)
         for index, sky in enumerate(data[:, band, fields]):
+            sphere = sphere_with(np.isfinite(sky).all(0))
             wants_error = with_error and index == 0
-            data[index, band, fields], error = smooth_sphere(
-                sky, nside, fwhm, quietest, wants_error
-            )
+            data[index, band, fields], error = sphere.smooth(sky, fwhm, quietest, wants_error)
             if error is not None:
                 errors = np.zeros(maps.sizes[1:]) if errors is None else errors
                 errors[band, fields] = error

@@ -320,11 +320,15 @@ class Sphere(Geometry):
         The highest multipole, by default 3 nside − 1. Its shell also stands for all finer scales.
     spin_two
         Whether maps are Q and U, (..., 2, 1, pixel), whose modes are E and B, (..., 2, mode).
+    least_squares
+        If false, `filter`, `smooth`, `to_eb` and `to_qu` use `to_modes`, which is five times
+        quicker. That serves where all bands are treated alike, and so keep their mixing.
     """
 
     nside: int
     lmax: int = -1
     spin_two: bool = False
+    least_squares: bool = True
     on_sphere = True
 
     def __post_init__(self) -> None:
@@ -388,7 +392,33 @@ class Sphere(Geometry):
     def filter(self, maps: Tensor, transfer: Tensor) -> Tensor:
         return self.to_pixels(self._fitted_modes(maps) * transfer.to(maps))
 
+    def coupled(self, spectra: np.ndarray, window: np.ndarray) -> np.ndarray:
+        """The pseudo-spectra that maps with some spectra have once a window multiplies them.
+
+        Parameters
+        ----------
+        spectra
+            The power in each mode, (..., shell).
+        window
+            (1, pixel). Its mean square is divided out.
+
+        Returns
+        -------
+        ndarray
+            (..., shell).
+        """
+        power = self.count * np.abs(replace(self, spin_two=False).to_modes(window[None])[0]) ** 2
+        window_power = np.bincount(self.shell, power) / ((2 * self.ell + 1) * (window**2).sum())
+        angles = 2 * len(self.ell)
+        overlap = harmonics.correlation_function(4 * np.pi * window_power, angles)
+        # The white part keeps its level, also where the window is finer than the harmonics.
+        white = spectra[..., -1:]
+        correlation = harmonics.correlation_function(spectra - white, angles)
+        return white + harmonics.power_spectrum(correlation * overlap, self.lmax)
+
     def _fitted_modes(self, maps: Tensor) -> Tensor:
+        if not self.least_squares:
+            return self.to_modes(maps)
         values = maps.numpy(force=True)
         components = values[..., 0, :] if self.spin_two else values
         alm = harmonics.analysis(components, self.nside, self.lmax)

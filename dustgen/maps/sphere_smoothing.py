@@ -6,6 +6,7 @@ apart, and a map with power there cannot be smoothed exactly by any method.
 """
 
 import math
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -14,101 +15,129 @@ from torch import Tensor
 from dustgen.maps.geometry import Sphere
 from dustgen.maps.grid import Healpix
 from dustgen.maps.noise import SIGMA_PER_FWHM
+from dustgen.maps.sphere_masks import HoleFiller, clearance, nside_of
 from dustgen.solvers import Iterate, conjugate_gradients
 
 NEGLIGIBLE = 1e-8
 """Multipoles at which the beam is weaker than this are left out."""
 RESOLVED_PER_NSIDE = 2.3
 """Up to this many times nside, the least-squares fit converges in a few steps."""
-RESOLVED_STEPS, UNRESOLVED_STEPS = 24, 6
-"""The most steps of the fit, for the resolved multipoles and then for all."""
+RESOLVED_STEPS, UNRESOLVED_STEPS = 24, 2
+"""The most steps of the fit, for the resolved multipoles and then for all. The last never converge.
+Bright bands all take the same number, so that their errors keep the spectra of the sky."""
 LEAKAGE, CONFUSION = 1e-3, 0.03
 """Roughly the most of an unresolved multipole's amplitude that ends at resolved ones, and at other
 unresolved ones."""
-BACKGROUND_BEAMS = (16, 16, 8, 8, 4, 4, 4, 3, 3, 3)
-"""The FWHM in pixels of the passes that carry a map into its holes."""
+REACH = 3.1
+"""Under 10⁻³ of a Gaussian kernel lies beyond a straight edge that is this many σ away."""
+WIDE = 2.0
+"""A kernel is wide if its FWHM is this many pixels."""
 NOISE_TOLERANCE, RELATIVE_TOLERANCE = 0.05, 1e-4
 """The rms error allowed: over the noise, or where that is unknown, over the smoothed map."""
 
 
-def smooth_sphere(
-    values: np.ndarray,
-    nside: int,
-    fwhm: float,
-    noise: float | None = None,
-    with_error: bool = False,
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """One map (1, 1, pixel), or Q and U (2, 1, pixel), smoothed by a FWHM in arcmin.
+class MaskedSphere:
+    """Smoothing of maps that have the same `valid` pixels, (1, pixel)."""
 
-    Each pixel becomes a weighted mean of the valid pixels around it, and NaN stays NaN.
+    def __init__(self, valid: np.ndarray) -> None:
+        self.valid = valid
+        self.nside = nside_of(valid.size)
+        self._distance, self._longest = np.zeros(valid.shape), 0.0
 
-    Parameters
-    ----------
-    noise
-        The rms of the noise in the result. The transform is refined until its error is well below.
-    with_error
-        Whether to estimate the error, which can take as long again.
+    @cached_property
+    def _fill(self) -> HoleFiller:
+        return HoleFiller(self.valid)
 
-    Returns
-    -------
-    smoothed, error
-        If the map has too much power at unresolved multipoles for that, `error` is the error made
-        on a map with the same power and other phases. Otherwise it is None.
-    """
-    valid = np.isfinite(values).all(0, keepdims=True)
-    values = np.where(valid, values, 0).astype(float)
-    spin = 2 if len(values) == 2 else 0
-    # In a bright map, even the multipoles that the beam removes leak more than the noise.
-    is_bright = noise is not None and LEAKAGE * values.std() > noise
-    smoother = _Smoother(nside, fwhm, spin, every_multipole=is_bright)
-    if valid.all():
+    def smooth(
+        self, values: np.ndarray, fwhm: float, noise: float | None = None, with_error: bool = False
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """One map (1, 1, pixel), or Q and U (2, 1, pixel), smoothed by a FWHM in arcmin.
+
+        A step at the rim of a hole would ring over the whole sphere, so holes are filled first.
+        They are NaN in the result.
+
+        Parameters
+        ----------
+        noise
+            The rms of the noise in the result. The transform is refined until its error is well
+            below.
+        with_error
+            Whether to estimate the error, which can take as long again.
+
+        Returns
+        -------
+        smoothed, error
+            `error` is that made on a map with the same power, other phases and the same holes. It
+            is None where that would be far below the noise.
+        """
+        if not self.valid.any():
+            return np.full(values.shape, np.nan), None
+        values = self._filled(values.astype(float), fwhm)
+        # In a bright map, even the multipoles that the beam removes leak more than the noise.
+        is_bright = noise is not None and LEAKAGE * values.std() > noise
+        smoother = _Smoother(self.nside, fwhm, 2 * (len(values) == 2), every_multipole=is_bright)
         smoothed, alm = smoother(values, noise)
-        return smoothed, smoother.typical_error(alm, noise) if with_error else None
-    if not valid.any():
-        return np.full_like(values, np.nan), None
-    # A step at the rim of the mask would ring over the whole sphere. So a smooth background, which
-    # runs on into the holes, is smoothed as a whole map, and only the rest as a weighted mean.
-    weight, _ = _Smoother(nside, fwhm, spin=0)(valid.astype(float), None)
-    background = _background(values, valid, nside, spin) if noise else _mean(values, valid)
-    rest, _ = smoother((values - background) * valid, noise)
-    smoothed, alm = smoother(np.where(valid, values, background), noise)
-    smoothed += rest * (1 / np.where(valid, weight, np.nan) - 1)
-    alm /= math.sqrt(valid.mean())
-    return smoothed, smoother.typical_error(alm, noise) if with_error else None
+        error = self._typical_error(smoother, fwhm, alm, noise) if with_error and noise else None
+        return np.where(self.valid, smoothed, np.nan), error
 
+    def variance(self, variance: np.ndarray, fwhm: float) -> np.ndarray:
+        """The variance (field, 1, pixel) of the noise after `smooth`.
 
-def smoothed_variance(
-    variance: np.ndarray, valid: np.ndarray, nside: int, fwhm: float
-) -> np.ndarray:
-    """The variance (field, 1, pixel) of the noise after `smooth_sphere`: Σ w² σ² / (Σ w)².
+        `variance` is what each pixel would end with if all had its noise. The noise that fills a
+        hole makes up for that which the hole lacks, to a few percent.
+        """
+        is_even = not np.ptp(variance[:, self.valid], axis=-1).any()
+        if not is_even:
+            # The square of a Gaussian kernel is a Gaussian that is narrower by √2.
+            filled = self._fill(variance)[:, None]
+            mean = _Smoother(self.nside, fwhm / 2**0.5, 0).roughly(filled)[:, 0]
+            # The transform rings beside very noisy pixels, but a pixel keeps much of its own depth.
+            variance = np.maximum(mean, 0.5 * variance)
+        return np.where(self.valid, variance, np.nan)
 
-    `variance` is what each pixel would end with if all were `valid` and had its noise.
-    """
-    if valid.all() and not np.ptp(variance, axis=-1).any():
-        return variance
-    # The square of a Gaussian kernel is a Gaussian that is narrower by √2.
-    planes = np.where(valid, variance, 0)[:, None]
-    summed = np.concatenate([smooth_sphere(one, nside, fwhm / 2**0.5)[0] for one in planes])
-    # The transform rings beside very noisy pixels, but none ends far below the quietest.
-    summed = np.maximum(summed, 0.1 * np.nanmin(variance[:, valid]))
-    if valid.all():
-        return summed
-    weight, _ = smooth_sphere(valid[None].astype(float), nside, fwhm)
-    return summed / np.where(valid, weight, np.nan) ** 2
+    def unseen(self, fwhm: float) -> np.ndarray:
+        """The share of each pixel's kernel that lies in holes, (1, pixel)."""
+        if self.valid.all():
+            return np.zeros(self.valid.shape)
+        holes = ~self.valid[None] * 1.0
+        share = _Smoother(self.nside, fwhm, 0).roughly(holes)[0]
+        # Further from a hole, all that the transform gives is its ringing.
+        reach = 1 + REACH * SIGMA_PER_FWHM * fwhm / Healpix(self.nside).pixel_size
+        if reach > self._longest:
+            self._distance, self._longest = clearance(self.valid, 2 * reach), 2 * reach
+        return np.where(self._distance < reach, np.abs(share).clip(max=0.999), 0)
 
+    def _filled(self, values: np.ndarray, fwhm: float) -> np.ndarray:
+        """Maps whose holes carry on the means over a kernel, and not the noise of their rims."""
+        if self.valid.all() or fwhm < WIDE * Healpix(self.nside).pixel_size:
+            return self._fill(values)
+        smoother = _Smoother(self.nside, fwhm, 0)
+        # About a level of 0, the errors of the transform are small, and a constant stays exact.
+        level = values[:, self.valid].mean(1)[:, None, None]
+        sums = smoother.roughly(np.where(self.valid, values - level, 0)[:, None])[:, 0]
+        means = level + sums / (1 - self.unseen(fwhm))
+        return np.where(self.valid, values, self._fill(means))
 
-def _mean(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
-    """A map of the mean of the valid pixels. Q and U have none, since their axes turn."""
-    return np.full_like(values, values[valid].mean() if len(values) == 1 else 0.0)
+    def _typical_error(
+        self, smoother: "_Smoother", fwhm: float, alm: np.ndarray, noise: float
+    ) -> np.ndarray | None:
+        """The error made in smoothing the fine scales of a map, once their phases are turned.
 
-
-def _background(values: np.ndarray, valid: np.ndarray, nside: int, spin: int) -> np.ndarray:
-    """A smooth map that follows the valid pixels, built up from wide beams to narrow ones."""
-    background = _mean(values, valid)
-    for pixels in BACKGROUND_BEAMS:
-        smoother = _Smoother(nside, pixels * Healpix(nside).pixel_size, spin)
-        background += smoother.roughly((values - background) * valid)
-    return background
+        All maps get the same phases, so that the errors of bands keep their correlation.
+        """
+        modes = smoother.modes
+        alm = alm / math.sqrt(self.valid.mean())
+        unresolved = alm * (modes.shell > smoother.resolved.lmax)
+        leaked = LEAKAGE * math.sqrt(_power(unresolved, modes))
+        confused = CONFUSION * smoother.smoothed_rms(unresolved, modes)
+        if leaked + confused < 0.2 * noise:
+            return None
+        # A kernel that the pixels barely sample has long tails, which reach into the holes.
+        fine = unresolved if self.valid.all() else alm * (modes.shell > self.nside / 2)
+        turned = fine * _fixed_phases(modes.lmax)
+        values = modes.to_pixels(turned)
+        found, _ = smoother(self._filled(values, fwhm), noise)
+        return np.where(self.valid, found - smoother.smoothed(turned, values), 0)
 
 
 class _Smoother:
@@ -136,37 +165,23 @@ class _Smoother:
         The resolved multipoles are fitted first, so that none of their power ends in the others.
         """
         alm = self.resolved.to_modes(values)
-        signal = self._smoothed_rms(alm, self.resolved)
+        signal = self.smoothed_rms(alm, self.resolved)
         tolerance = NOISE_TOLERANCE * noise if noise else RELATIVE_TOLERANCE * signal
         alm = self._refined(values, alm, self.resolved, tolerance, RESOLVED_STEPS)
         if self.modes != self.resolved:
             start = np.zeros((len(values), len(self.modes.shell)), complex)
             start[:, self.modes.shell <= self.resolved.lmax] = alm
             alm = self._refined(values, start, self.modes, tolerance, UNRESOLVED_STEPS)
-        return self._smoothed(alm, values), alm
+        return self.smoothed(alm, values), alm
 
     def roughly(self, values: np.ndarray) -> np.ndarray:
         """The maps smoothed by plain quadrature."""
-        return self._smoothed(self.modes.to_modes(values), values)
+        return self.smoothed(self.modes.to_modes(values), values)
 
-    def typical_error(self, alm: np.ndarray, noise: float | None) -> np.ndarray | None:
-        """The error made in smoothing the unresolved part of a map, once its phases are turned.
-
-        All maps get the same phases, so that the errors of bands keep their correlation.
-        """
-        unresolved = alm * (self.modes.shell > self.resolved.lmax)
-        leaked = LEAKAGE * math.sqrt(_power(unresolved, self.modes))
-        confused = CONFUSION * self._smoothed_rms(unresolved, self.modes)
-        if not noise or leaked + confused < 0.2 * noise:
-            return None
-        turned = unresolved * _fixed_phases(self.modes.lmax)
-        values = self.modes.to_pixels(turned)
-        return self(values, noise)[0] - self._smoothed(turned, values)
-
-    def _smoothed(self, alm: np.ndarray, values: np.ndarray) -> np.ndarray:
+    def smoothed(self, alm: np.ndarray, values: np.ndarray) -> np.ndarray:
         return self.modes.to_pixels(self.transfer[self.modes.shell] * alm) + self.beyond * values
 
-    def _smoothed_rms(self, alm: np.ndarray, modes: Sphere) -> float:
+    def smoothed_rms(self, alm: np.ndarray, modes: Sphere) -> float:
         return math.sqrt(_power(self.transfer[modes.shell] * alm, modes))
 
     def _refined(
@@ -186,10 +201,7 @@ class _Smoother:
             return as_real(modes.to_modes(modes.to_pixels(as_alm(x))))
 
         def converged(now: Iterate) -> bool:
-            # Steps that are smaller than the confusion between unresolved modes gain little.
-            unresolved = as_alm(now.x) * (modes.shell > self.resolved.lmax)
-            futile = CONFUSION * self._smoothed_rms(unresolved, modes)
-            return self._smoothed_rms(as_alm(now.residual), modes) <= max(tolerance, futile)
+            return self.smoothed_rms(as_alm(now.residual), modes) <= tolerance
 
         residual = as_real(modes.to_modes(values - modes.to_pixels(alm)))
         fit = conjugate_gradients(
@@ -204,6 +216,7 @@ def _power(alm: np.ndarray, modes: Sphere) -> float:
     return float((modes.count * (alm.real**2 + alm.imag**2)).sum(-1).mean() / modes.shape[1])
 
 
+@lru_cache(maxsize=2)
 def _fixed_phases(lmax: int) -> np.ndarray:
     """A random factor of modulus 1 for each coefficient, the same for every call and any `lmax`."""
     columns = [np.random.default_rng(m).uniform(size=lmax + 1 - m) for m in range(lmax + 1)]

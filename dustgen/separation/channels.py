@@ -13,6 +13,7 @@ from dustgen.maps.beams import extra_width, match_beams, match_beams_with_error,
 from dustgen.maps.domain import is_periodic
 from dustgen.maps.geometry import geometry_of
 from dustgen.maps.noise_power import noise_shape
+from dustgen.separation.smoothing_error import SmoothingError
 from dustgen.sky.bands import Band, conversion
 
 LEAST_UNSEEN = 1e-3
@@ -42,8 +43,10 @@ class Channels:
     unmatched
         The pixels, (field, y, x), so near an edge or a hole that the widest beam saw sky which the
         other bands lack.
+    is_even
+        Whether the noise was observed with one level in all pixels.
     smoothing_error
-        Maps like the error that `matched` made on a sphere of too coarse pixels, or None.
+        That which `matched` made on a sphere of too coarse pixels, or None.
     """
 
     values: Tensor
@@ -53,7 +56,8 @@ class Channels:
     scale: Tensor
     smoothing: np.ndarray
     unmatched: Tensor
-    smoothing_error: Tensor | None = None
+    is_even: bool
+    smoothing_error: SmoothingError | None = None
 
     @classmethod
     def of(
@@ -70,8 +74,9 @@ class Channels:
         scale = torch.tensor(rj_scale(maps, bands), device=device)
         values = torch.tensor(maps.data[0], device=device) * scale[..., None, None]
         rms = torch.tensor(noise, device=device) * scale[..., None, None]
+        is_even = noise.shape[-2:] == (1, 1)
         unmatched = torch.zeros_like(values[0], dtype=torch.bool)
-        return cls(values, rms, bands, maps, scale, np.zeros(scale.shape), unmatched)
+        return cls(values, rms, bands, maps, scale, np.zeros(scale.shape), unmatched, is_even)
 
     @property
     def valid(self) -> Tensor:
@@ -96,14 +101,6 @@ class Channels:
             )
         return self.maps.beams
 
-    def require_flat(self, method: str) -> None:
-        """Refuse HEALPix maps."""
-        if self.maps.healpix:
-            raise DustgenError(
-                f"{method} needs flat maps, not HEALPix: "
-                "cut a patch with --patch, or use parametric"
-            )
-
     def matched(self) -> "Channels":
         """All channels at the widest beam, with the rms of their noise after smoothing."""
         widths = extra_width(self.beams(), self.beams().max())
@@ -116,11 +113,11 @@ class Channels:
         assert noise is not None
         matched = Channels.of(smoothed, self.bands, noise, self.values.device)
         unmatched = torch.tensor(_unmatched(maps, smoothed, noise), device=self.values.device)
-        matched = replace(matched, smoothing=widths, unmatched=unmatched)
+        matched = replace(matched, smoothing=widths, unmatched=unmatched, is_even=self.is_even)
         if error is None:
             return matched
         error_in_rj = self.values.new_tensor(error) * matched.scale[..., None, None]
-        return replace(matched, smoothing_error=error_in_rj)
+        return replace(matched, smoothing_error=SmoothingError.of(error_in_rj, matched.valid))
 
 
 def _unmatched(maps: Maps, smoothed: Maps, noise: np.ndarray) -> np.ndarray:

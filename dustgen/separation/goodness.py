@@ -20,6 +20,8 @@ HOPELESS_EXCESS, HOPELESS_MISS = 100.0, 0.3
 """A fit is hopeless if its typical χ² is this many times too high, and it misses this fraction of
 the structure in some band."""
 STEPS_PER_DEGREE = 20
+MOCK_MARGIN = 6.0
+"""An error of matching the beams may be this many times the rms of its mock."""
 
 
 def judge(
@@ -41,7 +43,9 @@ def judge(
     """
     freedom = torch.as_tensor(freedom).to(chi2).expand_as(chi2)
     judged = chi2.isfinite() & ~data.unmatched
-    misfits = judged & (chi2 > _quantile(freedom.clamp(min=1), FALSE_ALARM))
+    unfitted = _from_smoothing(data, residual, freedom.where(judged, torch.nan))
+    limit = _quantile(freedom.clamp(min=1), FALSE_ALARM).sqrt() + MOCK_MARGIN * unfitted.sqrt()
+    misfits = judged & (chi2 > limit.square())
     describes = bool(misfits.sum() <= MOST_MISFITS * judged.sum())
     ratios = [0.0]
     areas = correlation_area(data.spectrum, geometry_of(data.maps)).max(0)
@@ -50,7 +54,8 @@ def judge(
         if not telling.any():
             continue
         degrees = freedom[field][telling]
-        ratio = float((chi2[field][telling] / _quantile(degrees, 0.5)).median())
+        expected = _quantile(degrees, 0.5) + unfitted[field][telling]
+        ratio = float((chi2[field][telling] / expected).median())
         ratios.append(ratio)
         # A median is as noisy as the mean of about half as many values.
         independent = max(float(degrees.sum()) / area / 2, 1.0)
@@ -60,6 +65,25 @@ def judge(
         if ratio > HOPELESS_EXCESS:
             _refuse_if_hopeless(data, residual[:, field], field, telling, ratio)
     return misfits, max(ratios), describes
+
+
+def _from_smoothing(data: Channels, residual: Tensor, freedom: Tensor) -> Tensor:
+    """What the error of matching the beams adds to χ², (field, y, x).
+
+    That is the part of its mock which lies off the principal axes of the model.
+    """
+    added = torch.zeros_like(freedom)
+    if data.smoothing_error is None:
+        return added
+    rms = data.noise.expand_as(data.values)
+    for field, degrees in enumerate(freedom):
+        spare = round(float(degrees.nanmedian().nan_to_num()))
+        noise = rms[:, field, 0]
+        model = ((data.values[:, field, 0] - residual[:, field, 0]) / noise).nan_to_num()
+        unfitted_axes = torch.linalg.eigh(model @ model.T).eigenvectors[:, :spare]
+        unfitted = unfitted_axes.T @ (data.smoothing_error.values[:, field, 0] / noise)
+        added[field, 0] = data.smoothing_error.zone_mean(unfitted.square().sum(0))
+    return added
 
 
 def _quantile(freedom: Tensor, chance: float) -> Tensor:

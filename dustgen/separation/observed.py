@@ -65,7 +65,12 @@ def observed(
     else:
         rms = _in_data_units(noise, maps, bands)
         spectrum = replace(spectrum, rms=_typical(rms) / total_per_white)
+        if rms.shape[-2:] != (1, 1):
+            spectrum = replace(spectrum, depth=None)
     maps, rms = _on_true_pixels(maps.replace(noise=spectrum), rms)
+    # A level that is not a map is that of a pixel whose depth is 1.
+    if maps.noise and maps.noise.depth is not None and rms.shape[-2:] == (1, 1):
+        rms = rms * maps.noise.depth
     return maps, bands, rms
 
 

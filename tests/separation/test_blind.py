@@ -201,7 +201,7 @@ def test_plain_ilc_takes_healpix_maps():
         healpix=Healpix(8),
     )
     flat = separate(maps.replace(data=data), "ilc")["cmb"].data
-    np.testing.assert_allclose(separate(sphere, "ilc")["cmb"].data.ravel(), flat.ravel())
+    np.testing.assert_allclose(separate(sphere, "ilc", scales=0)["cmb"].data.ravel(), flat.ravel())
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -7,9 +7,10 @@ import torch
 from scipy.special import chdtri, chdtriv
 from torch import Tensor
 
-from dustgen.separation.blind.footprint import Footprint
+from dustgen.maps.geometry import eb_names
 from dustgen.separation.blind.sources import BlindSource
 from dustgen.separation.channels import Channels
+from dustgen.separation.harmonic.footprint import Footprint
 from dustgen.separation.harmonic.grid import cropped, undo_eb
 from dustgen.separation.result import Separation, make_result
 
@@ -21,6 +22,8 @@ class SeparatedField(NamedTuple):
     ----------
     fitted, shown
         (source, y, x), at the widest beam and at the one asked for.
+    finest_fitted, finest_shown, finest_other
+        What takes the bands in µK_RJ to `fitted`, `shown` and `other` at the finest scale.
     mixing
         (band, source), in µK_RJ.
     noise, leaked
@@ -33,6 +36,9 @@ class SeparatedField(NamedTuple):
 
     fitted: Tensor
     shown: Tensor
+    finest_fitted: Tensor
+    finest_shown: Tensor
+    finest_other: Tensor
     mixing: Tensor
     noise: Tensor
     leaked: Tensor
@@ -50,49 +56,64 @@ def assemble(
     footprint: Footprint,
     sources: Sequence[BlindSource],
     fields: list[SeparatedField],
+    beyond: tuple[Tensor | None, Tensor | None],
     beam: float | None,
     is_model: bool,
 ) -> Separation:
-    """The result for channels, before and after their beams were `matched`."""
-    geometry = footprint.shells.geometry
-    # On the sphere, Q and U were separated as they are.
-    turned = () if geometry.on_sphere else data.maps.fields
+    """The result for channels, before and after their beams were `matched`.
 
-    def restored(by_field: list[Tensor]) -> Tensor:
-        """Maps (i, field, y, x) with the fields and the pixels of the data."""
-        stokes = undo_eb(geometry, torch.stack(by_field, 1), turned, 1)
+    `beyond` is what the fields lacked of the bands that gave the `fitted` and the `shown` sources.
+    It takes the weights of the finest scale, which for Q and U are half E's and half B's.
+    """
+    geometry, turned = footprint.shells.geometry, data.maps.fields
+    pair = [turned.index(name) for name in "QU"] if eb_names(turned) != turned else []
+
+    def restored(maps: Tensor, finest: Tensor, left: Tensor | None) -> Tensor:
+        """Maps (i, field, y, x), with the fields and the pixels of the data."""
+        stokes = undo_eb(geometry, maps, turned, 1) if maps[:, pair].any() else maps
+        if left is not None:
+            stokes = stokes + torch.einsum("fib,bfyx->ifyx", in_stokes(list(finest)), left)
         return cropped(stokes, footprint.domain, data.valid)
 
+    def joined(name: str, axis: int = 0) -> Tensor:
+        return torch.stack([getattr(field, name) for field in fields], axis)
+
     def in_stokes(variances: list[Tensor]) -> Tensor:
-        """Variances (field, ...). Q and U each have half of E's and half of B's."""
+        """Variances or weights (field, ...). Q and U each have half of E's and half of B's."""
         values = torch.stack(variances)
-        if "Q" in turned and "U" in turned:
-            pair = [turned.index("Q"), turned.index("U")]
-            values[pair] = values[pair].mean(0)
+        values[pair] = values[pair].mean(0)
         return values
 
     names = [source.name for source in sources]
-    emission = {}
-    for i, name in enumerate(names):
-        emission[name] = restored([f.mixing[:, i, None, None] * f.fitted[i] for f in fields])
-    emission["other"] = restored([f.other for f in fields])
-    variation = [f.variation for f in fields if f.variation is not None]
-    if variation:
-        emission["spectral variation"] = restored(variation)
+    # Each field has a mixing matrix of its own, so what E and B give of Q and U is kept apart.
+    fitted, finest = joined("fitted", 1), joined("finest_fitted")
+    by_source = fitted.new_zeros(len(names), *data.values.shape)
+    for field, is_own in zip(
+        fields, torch.eye(len(fields)).to(finest)[..., None, None], strict=True
+    ):
+        own = restored(fitted * is_own, finest * is_own, beyond[0])
+        by_source.addcmul_(field.mixing.T[:, :, None, None, None], own[:, None])
+    emission = dict(zip(names, by_source, strict=True))
+    emission["other"] = restored(joined("other", 1), joined("finest_other"), beyond[0])
+    if fields[0].variation is not None:
+        emission["spectral variation"] = restored(joined("variation", 1), finest, None)
+    shown = restored(joined("shown", 1), joined("finest_shown"), beyond[1])
 
-    relative_variance = _noise_variance(data) / mean_noise(data)[..., None, None] ** 2
+    relative_variance = (data.noise / footprint.noise(data)[..., None, None]).square()
     variance = torch.einsum(
         "fsb,bfyx->fsyx", in_stokes([f.noise for f in fields]), relative_variance
     )
-    variance += cropped(in_stokes([f.leaked for f in fields]), footprint.domain, data.valid)
+    variance = variance + cropped(
+        in_stokes([f.leaked for f in fields]), footprint.domain, data.valid
+    )
 
-    rms = mean_noise(matched).T
+    rms = footprint.noise(matched).T
     residual_noise = in_stokes([f.residual_noise for f in fields]) / rms[..., None] / rms[:, None]
     freedom = rms.new_tensor([_degrees_of_freedom(covariance) for covariance in residual_noise])
 
     return make_result(
         matched,
-        dict(zip(names, restored([f.shown for f in fields]), strict=True)),
+        dict(zip(names, shown, strict=True)),
         emission,
         units={source.name: source.unit for source in sources},
         errors=dict(zip(names, variance.sqrt().unbind(1), strict=True)),
@@ -107,16 +128,6 @@ def assemble(
         pivots={s.name: data.bands[s.pivot].freq for s in sources if s.pivot is not None},
         freedom=freedom[:, None, None] if is_model else None,
     )
-
-
-def mean_noise(data: Channels) -> Tensor:
-    """The rms of the noise, (band, field), over the pixels that are good in every channel."""
-    return _noise_variance(data).nanmean((2, 3)).sqrt()
-
-
-def _noise_variance(data: Channels) -> Tensor:
-    """(band, field, y, x), and NaN where any channel is bad."""
-    return data.noise.square().expand_as(data.values).where(data.valid, torch.nan)
 
 
 def _degrees_of_freedom(covariance: Tensor) -> float:

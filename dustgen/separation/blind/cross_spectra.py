@@ -13,13 +13,13 @@ from torch import Tensor
 
 from dustgen.maps.flat_smoothing import beam_transfer
 from dustgen.maps.noise import SIGMA_PER_FWHM
-from dustgen.separation.blind.footprint import Footprint
+from dustgen.separation.harmonic.footprint import Footprint
 from dustgen.separation.harmonic.shells import Shells
 
 ROUNDING = 1e-14
 """The power of single precision's rounding errors, over the mean square of a map."""
 EDGE_FLOOR = 1e-3
-"""Filled edges and holes leave power at all scales. It is taken as this share of a band's noise."""
+"""Edges, holes and a sphere's pixels leave power at all scales: this share of a band's noise."""
 BEAM_RATIO, LEAST_BANDS = 2.1, 3
 """Each resolution is at least this many times finer than the last, and has so many bands."""
 LAST_RATIO, FEW_PIXELS = 1.3, 256**2
@@ -53,7 +53,7 @@ class CrossSpectra(NamedTuple):
 def noise_floor(maps: Tensor, noise: Tensor, footprint: Footprint) -> Tensor:
     """The least power that each band is taken to have, where smoothing has left it no noise."""
     floor = ROUNDING * (1 + maps.square().mean((1, 2)))
-    if footprint.domain.whole:
+    if footprint.is_plain and not footprint.shells.geometry.on_sphere:
         return floor
     return floor + EDGE_FLOOR * footprint.shells.over_modes(noise)
 

@@ -30,7 +30,6 @@ def fastica(
     data: Channels, settings: FasticaSettings, *, seed: int, progress: Progress | None
 ) -> Separation:
     """The most independent sources. Known spectra then replace the columns that are like them."""
-    data.require_flat("fastica")
     wanted = settings.wanted(data)
     solve = partial(_solve, scales=settings.scales, seed=seed)
     return separate_fields(data, wanted, solve, settings.beam, extras=settings.sources is None)

@@ -1,23 +1,23 @@
 """From channels to the mixture of each field, and the separation of each."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from dustgen.errors import DustgenError
-from dustgen.maps.geometry import geometry_of
+from dustgen.maps.geometry import eb_names, geometry_of
 from dustgen.maps.units import angle
 from dustgen.separation.blind import signals
-from dustgen.separation.blind.assembly import SeparatedField, assemble, mean_noise
-from dustgen.separation.blind.footprint import Footprint
+from dustgen.separation.blind.assembly import SeparatedField, assemble
 from dustgen.separation.blind.leakage import leaked_variance
 from dustgen.separation.blind.mixture import FieldMixture, SourceEstimate
 from dustgen.separation.blind.sources import BlindSource
 from dustgen.separation.channels import Channels
-from dustgen.separation.harmonic.grid import widths_in_pixels
+from dustgen.separation.harmonic.footprint import Footprint
+from dustgen.separation.harmonic.grid import undo_eb, widths_in_pixels
 from dustgen.separation.result import Separation
 from dustgen.sky.components import COMPONENTS, POLARISED
 
@@ -33,7 +33,7 @@ def separate_fields(
     extras: bool = False,
     is_model: bool = True,
 ) -> Separation:
-    """Match the beams and solve for each field on its own, with E and B for Q and U on flat maps.
+    """Match the beams and solve for each field on its own, with E and B for Q and U.
 
     The sources have the widest beam, or else are estimated again at `beam` with the mixing matrix
     that was found. With `extras`, further sources take up the signals that those asked for leave.
@@ -42,32 +42,64 @@ def separate_fields(
     fwhm = None if beam is None else angle(beam, "beam")
     matched = data.matched()
     footprint = Footprint.of(matched)
+    bands = _Scalars(matched.values, data, footprint)
+    unsmoothed = _Scalars(data.values, data, footprint)
     separated = []
-    for index, mixture in enumerate(_mixtures(data, matched, footprint, sources)):
+    for index, mixture in enumerate(_mixtures(data, matched, bands, unsmoothed, sources)):
         width = None
         if fwhm is not None:
             width = float(widths_in_pixels(data, data.beams()[:, index].min(), fwhm))
         separated.append(_separated(mixture, sources, solve, width, extras, is_model))
-    return assemble(data, matched, footprint, sources, separated, fwhm, is_model)
+    beyond = bands.beyond, (bands if fwhm is None else unsmoothed).beyond
+    return assemble(data, matched, footprint, sources, separated, beyond, fwhm, is_model)
+
+
+@dataclass
+class _Scalars:
+    """Maps (band, field, y, x) on the working grid, with E and B for Q and U.
+
+    Either sign of B serves, since the sources are turned back. Filling holes is dear, so nothing is
+    done until it is needed.
+    """
+
+    given: Tensor
+    data: Channels
+    footprint: Footprint
+
+    @cached_property
+    def values(self) -> Tensor:
+        filled = self.footprint.filled(self.given)
+        return self.footprint.shells.geometry.to_eb(filled, self.data.maps.fields, 1)
+
+    @cached_property
+    def beyond(self) -> Tensor | None:
+        """What `values` lack: the shallow pixels, and the finest scales of a sphere's Q and U."""
+        footprint, fields = self.footprint, self.data.maps.fields
+        geometry = footprint.shells.geometry
+        is_inexact = geometry.on_sphere and eb_names(fields) != fields
+        if not is_inexact and footprint.deep.equal(footprint.domain.valid):
+            return None
+        return footprint.placed(self.given) - undo_eb(geometry, self.values, fields, 1)
 
 
 def _mixtures(
-    data: Channels, matched: Channels, footprint: Footprint, sources: Sequence[BlindSource]
+    data: Channels,
+    matched: Channels,
+    bands: _Scalars,
+    unsmoothed: _Scalars,
+    sources: Sequence[BlindSource],
 ) -> Iterator[FieldMixture]:
-    """The mixture of each field. Either sign of B serves, since the sources are turned back."""
-    noise = mean_noise(data)
-    geometry = footprint.shells.geometry
+    """The mixture of each field."""
+    footprint = bands.footprint
+    noise = footprint.noise(data)
+    error = matched.smoothing_error
+    errors = None
+    if error is not None:
+        errors = footprint.shells.geometry.to_eb(error.values, data.maps.fields, 1)
 
-    def on_grid(values: Tensor) -> Tensor:
-        if geometry.on_sphere:
-            return values.where(data.valid, 0) / noise[..., None, None]
-        filled = footprint.domain.embed(values)
-        return geometry.to_eb(filled, data.maps.fields, 1) / noise[..., None, None]
+    def in_noise(values: Tensor, index: int) -> Tensor:
+        return values[:, index] / noise[:, index, None, None]
 
-    # Filling holes is dear, so the unmatched maps are put on the grid only if they are needed.
-    unsmoothed = cache(lambda: on_grid(data.values))
-    values = on_grid(matched.values)
-    errors = None if matched.smoothing_error is None else on_grid(matched.smoothing_error)
     beams = noise.new_tensor(data.beams() / (data.maps.pixel_size or 1))
     smoothing = widths_in_pixels(data, data.beams(), data.beams().max())
     noise_power = _noise_power(data, footprint)
@@ -79,15 +111,17 @@ def _mixtures(
                 f"{sources[0].name} is not polarised: separate I alone, or add the CMB"
             )
         mixture = FieldMixture(
-            values=values[:, index],
+            values=in_noise(bands.values, index),
             noise=noise[:, index],
             noise_power=noise_power[..., index],
             beams=beams[:, index],
             smoothing=smoothing[:, index],
-            smoothing_error=None if errors is None else errors[:, index],
+            smoothing_error=None
+            if errors is None
+            else error and replace(error, values=in_noise(errors, index)),
             footprint=footprint,
             sources=present,
-            unsmoothed=partial(lambda i: unsmoothed()[:, i], index),
+            unsmoothed=partial(lambda i: in_noise(unsmoothed.values, i), index),
         )
         _check_distinct(mixture)
         yield mixture
@@ -136,7 +170,8 @@ def _separated(
 
     # What the model of the bands holds besides the sources that were asked for.
     first_extra = len(given.sources)
-    other = offsets + torch.tensordot(fit.mixing[:, first_extra:], fit.maps[first_extra:], 1)
+    extra_mixing = fit.mixing[:, first_extra:]
+    other = offsets + torch.tensordot(extra_mixing, fit.maps[first_extra:], 1)
     levels = fit.maps.new_zeros(len(fit.maps), 1, 1)
     if is_model:
         # The mixing is fitted to the fluctuations, so what it misses of the means is no misfit.
@@ -153,6 +188,9 @@ def _separated(
     return SeparatedField(
         fitted=torch.tensordot(select, fit.maps + levels, 1),
         shown=torch.tensordot(select, shown.maps + levels, 1),
+        finest_fitted=select @ fit.weights[-1] / noise,
+        finest_shown=select @ shown.weights[-1] / noise,
+        finest_other=noise[:, None] * extra_mixing @ fit.weights[-1, first_extra:] / noise,
         mixing=noise[:, None] * fit.mixing @ select.T,
         noise=select @ shown.variance,
         leaked=torch.tensordot(select, leaked_variance(mixture, fit), 1),

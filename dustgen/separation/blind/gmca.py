@@ -33,7 +33,6 @@ def gmca(
     data: Channels, settings: GmcaSettings, *, seed: int, progress: Progress | None
 ) -> Separation:
     """GMCA on starlets, with the known spectra held fixed."""
-    data.require_flat("gmca")
 
     def solve(mixture: FieldMixture) -> SourceEstimate:
         return mixture.least_squares(sparsest_mixing(mixture, mixture.scales(settings.scales)))

@@ -11,8 +11,6 @@ all scales, each weighted by how quiet y is there. Its uncertainty is the chance
 no blind method can avoid. The leak's variance is its square at the fitted G, plus that uncertainty.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -26,8 +24,6 @@ MODES_PER_BAND, RING_RATIO = 10, 1.3
 """A ring has at least so many independent modes, and spans at least this ratio of wavenumbers."""
 PRIOR_WIDTH = 2.0
 """Before the fit, a foreground may pass the weights with this many times the gain of the noise."""
-ZONES = 48
-"""The error of smoothing a sphere depends on latitude, and is averaged over up to so many zones."""
 
 
 def leaked_variance(mixture: FieldMixture, estimate: SourceEstimate) -> Tensor:
@@ -44,16 +40,10 @@ def leaked_variance(mixture: FieldMixture, estimate: SourceEstimate) -> Tensor:
             others = _in_pivot_band(mixture, estimate, source.pivot, variance, anchored)
             variance[i] = others / estimate.mixing[source.pivot, i] ** 2
     if mixture.smoothing_error is not None:
-        variance += _from_smoothing(mixture.smoothing_error, estimate.weights[0])
+        error = mixture.shells.filtered(estimate.weights, mixture.smoothing_error.values)
+        inside = error.where(mixture.footprint.domain.valid, torch.nan)
+        variance += mixture.smoothing_error.zone_mean(inside.square())
     return variance
-
-
-def _from_smoothing(error: Tensor, weights: Tensor) -> Tensor:
-    """The variance that the `error` of matching the beams on a sphere leaves after the weights."""
-    squares = torch.tensordot(weights, error.nan_to_num(), 1).square()
-    # RING order runs from pole to pole, so equal runs of pixels are zones of latitude.
-    zones = squares.unflatten(-1, (math.gcd(ZONES, squares.shape[-1]), -1))
-    return zones.mean(-1, keepdim=True).expand_as(zones).flatten(-2)
 
 
 def _in_fixed_spectra(mixture: FieldMixture, estimate: SourceEstimate, fixed: list[int]) -> Tensor:

@@ -1,19 +1,17 @@
 """Local GMCA (Bobin et al. 2013): a mixing matrix for each scale and place.
 
-Local mixing matrices have axes (row, column, band, source), over square cells of the map.
+Local mixing matrices have axes (row, column, band, source), over the `Cells` of the map.
 """
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate, pad
 
 from dustgen.errors import DustgenError
 from dustgen.runtime import Progress
+from dustgen.separation.blind.cells import Cells
 from dustgen.separation.blind.fields import separate_fields
 from dustgen.separation.blind.mixture import FieldMixture, SourceEstimate
 from dustgen.separation.blind.sources import SourceSettings
@@ -53,7 +51,6 @@ def local_gmca(
     data: Channels, settings: LocalGmcaSettings, *, seed: int, progress: Progress | None
 ) -> Separation:
     """GMCA on a quadtree at each scale. Patches split while that quietens the known sources."""
-    data.require_flat("lgmca")
     solve = partial(_solve, scales=settings.scales)
     return separate_fields(data, settings.wanted(data), solve, extras=settings.sources is None)
 
@@ -66,33 +63,39 @@ def _solve(mixture: FieldMixture, scales: int | None) -> SourceEstimate:
     scales = mixture.scales(scales)
     mixing = sparsest_mixing(mixture, scales)
     noise = mixture.scale_noise(scales)
-    domain = mixture.footprint.domain
+    footprint, cells = mixture.footprint, mixture.cells
+    domain = footprint.domain
+    depth = footprint.relative_noise
 
     # Local matrices with the side of their cells in pixels. The first is the whole map's.
-    rows, columns = (math.ceil(side / CELL) for side in domain.shape)
-    candidates = [(mixing.expand(rows, columns, -1, -1), CELL)]
+    candidates = [(mixing.expand(*cells.counts(domain.shape, CELL), -1, -1), CELL)]
     maps = mixture.values.new_zeros(mixing.shape[1], *domain.shape)
     model = torch.zeros_like(mixture.values)
+    valid_cells = cells.thinned(domain.valid, CELL)
+    valid_cells = valid_cells | ~valid_cells.any()
     sampled_weights = []
-    for j, part in enumerate(starlet(mixture.values, scales)):
+    for j, part in enumerate(starlet(mixture.values, scales, mixture.shells.geometry)):
         rms = noise[:, j, j, None].sqrt()
         rms = rms.clamp(min=1e-5 * rms.max())
-        inside = mixture.footprint.inside(j)
+        counted = part * (footprint.inside(j) / depth)
         # The smooth rest has too few modes for a fit of its own.
         if j < scales:
-            values = (part / rms[..., None] * inside)[:, :: 2**j, :: 2**j]
-            local = _local_mixing(values, mixing / rms, mixture.free) * rms
+            values = cells.thinned(counted, 2**j) / rms[..., None]
+            local = _local_mixing(cells, values, mixing / rms, mixture.free) * rms
             candidates.append((_in_pivot_units(local, mixing, mixture), CELL * 2**j))
 
         # Finer scales place the spectra more sharply, so their matrices compete here too.
-        scores = [_score(*candidate, part, rms, inside, mixture.free) for candidate in candidates]
+        sample = cells.thinned(counted, SCORE_STRIDE)
+        scores = [_score(mixture, *candidate, sample, rms) for candidate in candidates]
         scores[0] -= SIGNIFICANT * 4 ** (j + 1) / domain.area
         best, side = candidates[scores.index(min(scores))]
-        local, weights = _at_pixels(best, side, rms, domain.shape)
-        sources = _times(weights, part)
+        # Interpolating the weights, like the mixing, keeps the response to known spectra.
+        weights = unmixing(best / rms) / rms.T
+        sources = cells.times(weights, side, part)
         maps += sources
-        model += _times(local, sources)
-        sampled_weights.append(weights[..., ::CELL, ::CELL].flatten(2))
+        model += cells.times(best, side, sources)
+        sampled = cells.at_pixels(weights.flatten(2), side // CELL, valid_cells.shape)
+        sampled_weights.append(sampled[:, valid_cells].unflatten(0, weights.shape[2:]))
 
     weights = torch.stack(sampled_weights)
     variance = torch.einsum("isbp,bij,jsbp->sb", weights, noise, weights) / weights.shape[-1]
@@ -101,49 +104,25 @@ def _solve(mixture: FieldMixture, scales: int | None) -> SourceEstimate:
     return SourceEstimate(maps, mixing, mean_weights, variance, variation)
 
 
-def _at_pixels(
-    local: Tensor, side: int, rms: Tensor, shape: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    """The mixing and the weights, (i, j, y, x), from cells `side` pixels wide and the noise's rms.
+def _score(mixture: FieldMixture, local: Tensor, side: int, sample: Tensor, rms: Tensor) -> float:
+    """The sum of the log variances of the known sources and of the residual, at one scale.
 
-    Interpolating both hides the seams between cells, and keeps the response to known spectra.
+    The `sample` is the thinned details, with zeros where they do not count.
     """
-
-    def interpolated(matrices: Tensor) -> Tensor:
-        images = matrices.permute(2, 3, 0, 1).contiguous()
-        return interpolate(images, scale_factor=side, mode="bilinear")[..., : shape[0], : shape[1]]
-
-    return interpolated(local), interpolated(unmixing(local / rms) / rms.T)
-
-
-def _times(matrices: Tensor, maps: Tensor) -> Tensor:
-    """Maps (j, y, x) times matrices (i, j, y, x)."""
-    total = matrices[:, 0] * maps[0]
-    for j in range(1, len(maps)):
-        total.addcmul_(matrices[:, j], maps[j])
-    return total
-
-
-def _score(
-    local: Tensor, side: int, part: Tensor, rms: Tensor, inside: Tensor, free: Tensor
-) -> float:
-    """The sum of the log variances of the known sources and of the residual, at one scale."""
-    part = part[:, ::SCORE_STRIDE, ::SCORE_STRIDE]
-    inside = inside[::SCORE_STRIDE, ::SCORE_STRIDE]
-    mixing, weights = _at_pixels(local, side // SCORE_STRIDE, rms, inside.shape)
-    sources = _times(weights, part)
-    residual = (part - _times(mixing, sources))[:, inside] / rms
-    known = sources[~free][:, inside]
+    cells, side, inside = mixture.cells, side // SCORE_STRIDE, sample[0] != 0
+    sources = cells.times(unmixing(local / rms) / rms.T, side, sample)
+    residual = (sample - cells.times(local, side, sources))[:, inside] / rms
+    known = sources[~mixture.free][:, inside]
     return float(known.var(1).log().sum() + residual.var(1).sum().clamp(min=1e-6).log())
 
 
-def _local_mixing(values: Tensor, mixing: Tensor, free: Tensor) -> Tensor:
+def _local_mixing(cells: Cells, values: Tensor, mixing: Tensor, free: Tensor) -> Tensor:
     """The best mixing matrix for each cell, for coefficients (band, y, x) of unit noise."""
     unit_noise = values.new_ones(len(values), 1)
     local = mixing[None, None]
     for level in reversed(range(LEVELS)):
-        patches = _patches(values, CELL * 2**level)
-        parent = _parents(local, *patches.shape[:2])
+        patches = cells.patches(values, CELL * 2**level)
+        parent = cells.parents(local, *patches.shape[:2])
         found = sparsify(patches, unit_noise, regressed(patches, mixing, free), free, LOCAL_ROUNDS)
 
         # The gain in 2 ln L of each known source is n ln(variance before / variance after).
@@ -158,20 +137,6 @@ def _local_mixing(values: Tensor, mixing: Tensor, free: Tensor) -> Tensor:
         found = found - parent[..., ~free] @ by_chance
         local = found.where(is_significant.any(-1)[..., None, None], parent)
     return local
-
-
-def _parents(local: Tensor, rows: int, columns: int) -> Tensor:
-    """For each of `rows` × `columns` cells, the matrix of the cell twice as wide that holds it."""
-    row = (torch.arange(rows, device=local.device) // 2).clamp(max=local.shape[0] - 1)
-    column = (torch.arange(columns, device=local.device) // 2).clamp(max=local.shape[1] - 1)
-    return local[row][:, column]
-
-
-def _patches(values: Tensor, side: int) -> Tensor:
-    """Maps (band, y, x) cut into squares, (row, column, band, pixel). Zeros complete the last."""
-    padded = pad(values, (0, -values.shape[2] % side, 0, -values.shape[1] % side))
-    squares = padded.unfold(1, side, side).unfold(2, side, side)
-    return squares.flatten(-2).movedim(0, 2).contiguous()
 
 
 def _in_pivot_units(local: Tensor, mixing: Tensor, mixture: FieldMixture) -> Tensor:

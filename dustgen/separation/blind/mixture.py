@@ -12,12 +12,14 @@ from torch import Tensor
 from dustgen.errors import whole_number
 from dustgen.maps.flat_smoothing import beam_transfer
 from dustgen.separation.blind import cross_spectra
-from dustgen.separation.blind.footprint import Footprint
+from dustgen.separation.blind.cells import Cells, cells_of
 from dustgen.separation.blind.naming import identify
 from dustgen.separation.blind.sources import BlindSource
 from dustgen.separation.blind.starlet import starlet, starlet_filters
+from dustgen.separation.harmonic.footprint import Footprint
 from dustgen.separation.harmonic.shells import Shells
 from dustgen.separation.harmonic.unmixing import unmixing
+from dustgen.separation.smoothing_error import SmoothingError
 
 LEAST_WEIGHT = 1e-5
 """No band counts for less than this, in amplitude, beside the best."""
@@ -77,7 +79,7 @@ class FieldMixture:
     smoothing
         The FWHM in pixels of the Gaussian that brought each band to the widest beam.
     smoothing_error
-        Maps like the error which that made on a sphere of too coarse pixels, or None.
+        The error which that made on a sphere of too coarse pixels, or None.
     unsmoothed
         Makes `values` as they were before matching.
     """
@@ -87,7 +89,7 @@ class FieldMixture:
     noise_power: Tensor
     beams: Tensor
     smoothing: Tensor
-    smoothing_error: Tensor | None
+    smoothing_error: SmoothingError | None
     footprint: Footprint
     sources: Sequence[BlindSource]
     unsmoothed: Callable[[], Tensor]
@@ -95,6 +97,10 @@ class FieldMixture:
     @property
     def shells(self) -> Shells:
         return self.footprint.shells
+
+    @property
+    def cells(self) -> Cells:
+        return cells_of(self.shells.geometry)
 
     @property
     def known(self) -> Tensor:
@@ -117,6 +123,11 @@ class FieldMixture:
         return self.noise_power * beam_transfer(self.shells.k[:, None], self.smoothing) ** 2
 
     @cached_property
+    def masked_power(self) -> Tensor:
+        """That spectrum under the window."""
+        return self.footprint.tapered(self.matched_power.T).T
+
+    @cached_property
     def floor(self) -> Tensor:
         """The least power that each band of `values` is taken to have."""
         return cross_spectra.noise_floor(self.values, self.matched_power, self.footprint)
@@ -127,6 +138,9 @@ class FieldMixture:
         widest = cross_spectra.cross_spectra(
             self.values, self.matched_power, float(self.smoothing.max()), self.footprint
         )
+        if self.smoothing_error is not None:
+            error = self.footprint.power(self.smoothing_error.values)
+            widest = widest._replace(noise=widest.noise + error)
         found = {float(self.beams.max()): widest}
         for fwhm in cross_spectra.finer_beams(self.beams, self.footprint):
             found[fwhm] = cross_spectra.of_sharper_bands(
@@ -141,14 +155,15 @@ class FieldMixture:
 
     def scales(self, asked: int | None) -> int:
         """The number of starlet scales. By default the coarsest has about 16 values a side."""
-        most = int(math.log2(min(self.footprint.domain.extent) / 4))
+        most = int(math.log2(self.footprint.side / 4))
         return max(2, most - 2) if asked is None else whole_number("scales", asked, 1, most)
 
     def scale_noise(self, scales: int) -> Tensor:
         """The covariance of the noise between starlet scales at a pixel, (band, scale, scale)."""
         shells = self.shells
-        filters = starlet_filters(shells.geometry.shape, scales, self.values.device)
-        variances = self.matched_power.T[:, shells.index] * shells.copies / shells.copies.sum()
+        filters = starlet_filters(shells.geometry, scales, self.values.device)
+        in_a_mode = self.matched_power.T * shells.share / shells.modes
+        variances = in_a_mode[:, shells.index] * shells.copies
         return torch.stack([filters * variance @ filters.T for variance in variances])
 
     def starlet_sample(self, scales: int) -> StarletSample:
@@ -159,10 +174,10 @@ class FieldMixture:
         """
         scale_rms = self.scale_noise(scales).diagonal(0, 1, 2).sqrt()
         values, noises = [], []
-        for j, detail in enumerate(starlet(self.values, scales)[:-1]):
-            step = 2**j
-            inside = self.footprint.inside(j)[::step, ::step]
-            sample = detail[:, ::step, ::step][:, inside]
+        depth = self.footprint.relative_noise
+        for j, detail in enumerate(starlet(self.values, scales, self.shells.geometry)[:-1]):
+            inside = self.cells.thinned(self.footprint.inside(j), 2**j)
+            sample = self.cells.thinned(detail / depth, 2**j)[:, inside]
             if sample.shape[1] <= len(sample):
                 continue
             second_power = torch.linalg.eigvalsh(sample @ sample.T / sample.shape[1])[-2]
@@ -190,7 +205,7 @@ class FieldMixture:
         scatter = self.widest_spectra.scatter + floor
         mixing = mixing.clone()
         for _ in range(REFIT_ROUNDS):
-            weights = self._least_noise_weights(mixing)
+            weights = self.least_noise_weights(mixing)
             band_by_source = scatter @ weights[:, free].mT
             source_by_source = (weights @ band_by_source).sum(0)
             residual_by_source = band_by_source.sum(0) - mixing @ source_by_source
@@ -199,7 +214,7 @@ class FieldMixture:
 
     def least_squares(self, mixing: Tensor) -> SourceEstimate:
         """The unbiased sources of least noise, (AᵀN⁻¹A)⁻¹AᵀN⁻¹ x in each mode."""
-        weights = self._least_noise_weights(mixing)
+        weights = self.least_noise_weights(mixing)
         maps = self.shells.filtered(weights, self.values)
         return SourceEstimate(maps, mixing, weights, self.noise_through(weights))
 
@@ -229,8 +244,13 @@ class FieldMixture:
         left = torch.ones_like(self.noise).diag() - estimate.mixing @ estimate.weights
         return self.shells.over_modes(left * self.matched_power[:, None] @ left.mT)
 
-    def _least_noise_weights(self, mixing: Tensor) -> Tensor:
-        return _weighted_unmixing(mixing, (self.matched_power + self.floor).rsqrt())
+    def least_noise_weights(self, mixing: Tensor) -> Tensor:
+        """(AᵀN⁻¹A)⁻¹AᵀN⁻¹, (shell, source, band)."""
+        power = self.matched_power + self.floor
+        if self.shells.geometry.on_sphere:
+            # A mask shares the 1/f noise among the lowest multipoles, the mean included.
+            power = self.masked_power + self.floor
+        return _weighted_unmixing(mixing, power.rsqrt())
 
 
 def _weighted_unmixing(mixing: Tensor, whitening: Tensor) -> Tensor:

@@ -39,7 +39,6 @@ def smica(
     data: Channels, settings: SmicaSettings, *, seed: int, progress: Progress | None
 ) -> Separation:
     """SMICA, with the beam and each band's noise spectrum in the model and known spectra fixed."""
-    data.require_flat("smica")
     wanted = settings.wanted(data)
     return separate_fields(data, wanted, _solve, settings.beam, extras=settings.sources is None)
 

@@ -50,6 +50,7 @@ def assemble(data: Channels, posteriors: list[PatchPosterior], draws: int) -> Se
         for maps, on_grid in zip((means, errors, emission), found, strict=True):
             on_map = {name: cropped(x, patch.domain, data.valid) for name, x in on_grid.items()}
             place(maps, on_map, fields, data)
+        _add_smoothing_error(errors, data, fields, posterior)
         freedom[fields] = cropped(posterior.degrees_of_freedom(), patch.domain, data.valid)
         unmatched[fields] = patch.left_out
 
@@ -62,7 +63,7 @@ def assemble(data: Channels, posteriors: list[PatchPosterior], draws: int) -> Se
             samples[label] = values[:, thin - 1 :: thin]
             parameters[label] = values.mean((0, 1))
             parameters[f"{label}.error"] = values.std((0, 1))
-        parameters["ell_edges"] = patch.ell_edges[: posterior.reported_bins + 1]
+        parameters["ell_edges"] = patch.ell_edges[: patch.reported_bins + 1]
 
         rhat, slowest, least_size = worst_convergence(drawn)
         if not rhat < RHAT_LIMIT:
@@ -90,6 +91,18 @@ def assemble(data: Channels, posteriors: list[PatchPosterior], draws: int) -> Se
         beam=float(data.beams().min()),
         freedom=freedom,
     )
+
+
+def _add_smoothing_error(
+    errors: dict[str, Tensor], data: Channels, fields: list[int], posterior: PatchPosterior
+) -> None:
+    """Widen the amplitudes' errors by what matching the beams on a coarse sphere leaves in them."""
+    mock = data.smoothing_error
+    if mock is None:
+        return
+    changes = torch.tensordot(posterior.band_weights(), mock.values[:, fields], 1)
+    for name, change in zip(posterior.model.sky.amplitudes, changes, strict=True):
+        errors[name][fields] = (errors[name][fields] ** 2 + mock.zone_mean(change**2)).sqrt()
 
 
 def _what_was_fitted(posterior: PatchPosterior) -> dict[str, Any]:

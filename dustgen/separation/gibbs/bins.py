@@ -48,7 +48,7 @@ def ring_edges(
         if modes < LEAST_MODES:
             raise DustgenError(
                 f"the bin from ℓ = {low * ell_per_k:.0f} to {high * ell_per_k:.0f} holds {modes} "
-                f"modes of this patch: give ell_edges with at least {LEAST_MODES} in each"
+                f"modes of these maps: give ell_edges with at least {LEAST_MODES} in each"
             )
     return edges
 
@@ -67,17 +67,22 @@ def _usual_edges(shells: Shells, domain: Domain) -> Tensor:
     return torch.stack([*kept, edges[-1]])
 
 
-def ring_profiles(shells: Shells, edges: Tensor, finest: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Rings in which D_ℓ is constant, seen through the finest beam, whose FWHM is in pixels.
+def ring_profiles(
+    k: Tensor, ring: Tensor, finest: float, window: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Rings in which D_ℓ is constant, seen through the finest beam and any pixel `window`.
 
-    Returns each shell's ring; its rms, over that of the first shell in the ring; and each ring's
-    D_ℓ when that first shell has unit variance.
+    That beam's FWHM is in pixels. Returns the rms of each shell, whose wavenumbers are `k`, over
+    that of the first in its `ring`; and each ring's D_ℓ when that first shell has unit variance.
     """
-    ring = shells.ring_index(edges)
-    k = shells.k.clamp(min=shells.k[1])
+    k = k.clamp(min=k[1])
     # C_ℓ ∝ b_ℓ² / ℓ², in logarithms since the beam can underflow.
     log_rms = -k.log() - 0.5 * (k * finest * SIGMA_PER_FWHM) ** 2
-    first = k.new_zeros(len(edges) - 1).scatter_reduce(0, ring, log_rms, "amax", include_self=False)
+    if window is not None:
+        log_rms = log_rms + window.log()
+    first = k.new_zeros(int(ring[-1]) + 1).scatter_reduce(
+        0, ring, log_rms, "amax", include_self=False
+    )
     profile = (log_rms - first[ring]).exp()
     band_power = (-2 * first).exp() / (2 * math.pi)
-    return ring, profile, band_power
+    return profile, band_power

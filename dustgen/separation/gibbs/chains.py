@@ -94,24 +94,25 @@ class GibbsChains:
         self.sweeps += 1
 
         laws = self.model.laws(self.x)
-        levels, monopoles = self._draw_means(laws)
-        draw = Draw(self.x, self.rms, monopoles, completion.gradients)
+        levels, left = self._draw_levels(laws)
+        draw = Draw(self.x, self.rms, *completion.offsets(left))
         if not keep_maps:
             return draw
-        amplitudes = self._draw_amplitudes(laws, response, precision) + levels[..., None, None]
+        rms = self.patch.profile[:, None] * self.rms[..., self.patch.bins.ring, :]
+        to_amplitudes = self.model.coupling(self.x, laws)[:, None, None] * rms[..., None, :]
+        amplitudes = completion.draw_amplitudes(to_amplitudes, response, precision)
+        amplitudes += torch.tensordot(levels.mT, self.patch.templates, 1)
         return draw._replace(amplitudes=amplitudes, residual=self._residual_covariance(precision))
 
-    def _draw_means(self, laws: Tensor) -> tuple[Tensor, Tensor]:
-        """The amplitudes' zero levels, from the anchors' means; and what they leave: monopoles."""
+    def _draw_levels(self, laws: Tensor) -> tuple[Tensor, Tensor]:
+        """The amplitudes' level of each template, from the anchors; and what the bands keep."""
         anchors = self.model.anchors
-        error = self.patch.colour[0] / self.patch.domain.valid.numel() ** 0.5
-        means = self.completion.maps.mean((-2, -1))
-        means = means + error * normal(means, self.random)
+        measured, error = self.completion.draw_levels()
         weights = unmixing((laws / error[:, None])[:, anchors])
-        levels = (means / error)[..., anchors] @ weights.mT
-        monopoles = means - levels @ laws.mT
-        monopoles[..., anchors] = 0
-        return levels, monopoles
+        levels = (measured / error)[..., anchors] @ weights.mT[:, None]
+        left = measured - levels @ laws.mT[:, None]
+        left[..., anchors] = 0
+        return levels, left
 
     def _move_parameters(self, tuning: int | None) -> SpectralLikelihood:
         """One Hamiltonian step for the spectral parameters, gains, shifts and couplings together.
@@ -157,28 +158,8 @@ class GibbsChains:
         energy = (likelihood.cost.sum((1, 2)) + point.penalty) / 2
         return likelihood, energy, -point.gradient(likelihood) / 2
 
-    def _draw_amplitudes(self, laws: Tensor, response: Tensor, precision: Tensor) -> Tensor:
-        """Every mode but the mean, from the Wiener filter plus a fluctuation.
-
-        Sources of unit variance are RᵀC⁻¹d + L⁻ᵀω, where L Lᵀ = RᵀR + 1 and ω is white.
-        """
-        patch = self.patch
-        count = response.shape[-1]
-        identity = torch.eye(count, dtype=response.dtype, device=response.device)
-        root = torch.linalg.cholesky(response.mT @ response + identity)
-        fluctuation = torch.linalg.solve_triangular(root.mT, identity, upper=True)
-        wiener = response.mT @ precision / patch.colour[:, None, :]
-        to_sources = torch.cat([wiener, fluctuation], -1)
-        to_sources[..., 0, :, :] = 0
-
-        rms = patch.profile[:, None] * self.rms[..., patch.bins.ring, :]
-        coupling = self.model.coupling(self.x, laws)[:, None, None]
-        to_amplitudes = coupling @ (rms[..., None] * to_sources)
-        inputs = torch.cat([self.completion.maps, self.completion.white(count)], -3)
-        return patch.apply(patch.shells.spread(to_amplitudes), inputs)
-
     def _residual_covariance(self, precision: Tensor) -> Tensor:
         """The Wiener filter leaves the residual N C⁻¹ d, whose covariance is N C⁻¹ N."""
-        noise = (self.patch.shells.modes[:, None].sqrt() * self.patch.colour)[1:]
+        noise = (self.patch.shells.share[:, None].sqrt() * self.patch.colour)[1:]
         noise = noise / noise.norm(dim=0)
         return torch.einsum("sa,sab,sb->ab", noise, precision.mean((0, 1))[1:], noise)

@@ -160,6 +160,33 @@ class Completion:
             self.first_steps = 0
         return self.blocks
 
+    def draw_levels(self) -> tuple[Tensor, Tensor]:
+        """The level of each template, (chain, field, template, band), and its relative error."""
+        error = self.patch.colour[0] / self.patch.domain.valid.numel() ** 0.5
+        means = self.maps.mean((-2, -1))
+        return (means + error * normal(means, self.random))[:, :, None], error
+
+    def offsets(self, left: Tensor) -> tuple[Tensor, Tensor]:
+        """The monopoles and the gradients, given what the sky leaves of the levels."""
+        return left[:, :, 0], self.gradients
+
+    def draw_amplitudes(self, to_amplitudes: Tensor, response: Tensor, precision: Tensor) -> Tensor:
+        """Every mode but the mean, from the Wiener filter plus a fluctuation.
+
+        Sources of unit variance are RᵀC⁻¹d + L⁻ᵀω, where L Lᵀ = RᵀR + 1 and ω is white. The
+        matrices `to_amplitudes` of each shell take those to the amplitudes.
+        """
+        patch = self.patch
+        count = response.shape[-1]
+        identity = torch.eye(count, dtype=response.dtype, device=response.device)
+        root = torch.linalg.cholesky(response.mT @ response + identity)
+        fluctuation = torch.linalg.solve_triangular(root.mT, identity, upper=True)
+        wiener = response.mT @ precision / patch.colour[:, None, :]
+        to_sources = torch.cat([wiener, fluctuation], -1)
+        to_sources[..., 0, :, :] = 0
+        inputs = torch.cat([self.maps, self.white(count)], -3)
+        return patch.apply(patch.shells.spread(to_amplitudes @ to_sources), inputs)
+
     def white(self, count: int) -> Tensor:
         """Unit white noise for `count` sources."""
         return normal(self.maps[..., :1, :, :].expand(-1, -1, count, -1, -1), self.random)

@@ -1,5 +1,7 @@
 """`separate(method="gibbs")`: from options to a model, its best fit, the chains and the result."""
 
+from torch import Generator
+
 from dustgen.maps.base import check_memory
 from dustgen.maps.units import listed
 from dustgen.runtime import Progress, generator, part_of
@@ -8,10 +10,13 @@ from dustgen.separation.diagnostics import RHAT_LIMIT
 from dustgen.separation.gibbs.assembly import assemble, worst_convergence
 from dustgen.separation.gibbs.candidates import candidate_models
 from dustgen.separation.gibbs.chains import GibbsChains
+from dustgen.separation.gibbs.completion import Completion
 from dustgen.separation.gibbs.patch import ObservedPatch
 from dustgen.separation.gibbs.posterior import PatchPosterior
 from dustgen.separation.gibbs.selection import best_fit
 from dustgen.separation.gibbs.settings import GibbsSettings
+from dustgen.separation.gibbs.sphere import ObservedSphere, WindowedSphere
+from dustgen.separation.harmonic.footprint import Footprint
 from dustgen.separation.result import Separation
 
 LEAST_WARM_UP = 50
@@ -19,6 +24,8 @@ MAP_SWEEPS = 60
 """The maps are averaged over at least this many sweeps of each chain, if there are so many."""
 BYTES_PER_VALUE, BYTES_PER_BAND_PAIR = 200, 16
 """What each chain needs for a value of the data, and further for each band."""
+BYTES_PER_SPHERE_VALUE = 60
+"""Less on a sphere, whose maps the chains share."""
 BYTES_PER_DRAW, BYTES_PER_SWEEP = 4000, 3000
 """What is kept of each chain's sweep, and further of each sweep."""
 
@@ -27,7 +34,6 @@ def gibbs(
     data: Channels, settings: GibbsSettings, *, seed: int, progress: Progress | None
 ) -> Separation:
     """Sample the sky and the instrument together. I is fitted alone, Q with U, and E with B."""
-    data.require_flat("gibbs")
     _check_memory(data, settings)
     groups = settings.problems(data)
     skies = [problem.model for _, problem in groups]
@@ -36,14 +42,23 @@ def gibbs(
 
     # Every group is checked before any is sampled.
     random = generator(seed, device=data.values.device)
+    footprint = None
+    if data.maps.healpix:
+        data = data.matched()
+        footprint = Footprint.of(data)
     tasks = []
     for fields, problem in groups:
-        patch = ObservedPatch.of(data, fields, settings.ell_edges, random)
+        patch = _observed(data, fields, footprint, settings, random)
         tasks.append((fields, patch, candidate_models(data, settings, problem, patch)))
 
     posteriors = []
     for index, (fields, patch, models) in enumerate(tasks):
-        fit, completion = best_fit(patch, models, settings, random)
+        completion: Completion
+        if isinstance(patch, ObservedSphere):
+            completion = WindowedSphere(patch, random)
+        else:
+            completion = Completion(patch, random)
+        fit = best_fit(completion, models, settings)
         chains = GibbsChains(fit.model, fit.x, fit.likelihood.rms, completion, settings.chains)
         posterior = PatchPosterior(patch, fit.model, patch.noise[:, None] / data.scale[:, fields])
         _run(chains, posterior, settings.lengths, part_of(progress, index, len(tasks)))
@@ -51,8 +66,23 @@ def gibbs(
     return assemble(data, posteriors, settings.draws)
 
 
+def _observed(
+    data: Channels,
+    fields: list[int],
+    footprint: Footprint | None,
+    settings: GibbsSettings,
+    random: Generator,
+) -> ObservedPatch:
+    """Some fields of a flat map, or of a sphere with a `footprint`."""
+    if footprint is None:
+        return ObservedPatch.of(data, fields, settings.ell_edges, random)
+    return ObservedSphere.under(footprint, data, fields, settings.ell_edges, settings.pixel_window)
+
+
 def _check_memory(data: Channels, settings: GibbsSettings) -> None:
     per_value = BYTES_PER_VALUE + BYTES_PER_BAND_PAIR * len(data.bands)
+    if data.maps.healpix:
+        per_value = BYTES_PER_SPHERE_VALUE
     per_chain = settings.lengths[0] * (BYTES_PER_DRAW + BYTES_PER_SWEEP / settings.chains)
     check_memory(
         (settings.chains, *data.values.shape),

@@ -24,6 +24,8 @@ from dustgen.separation.harmonic.shells import Shells
 from dustgen.separation.metropolis import normal
 
 LEAST_SIDE = 8
+LARGEST_POWER = 1e6
+"""Bins are reported until undoing the finest beam multiplies D_ℓ by about this."""
 PADDING_PIXELS, PADDING_BEAMS = 12, 3.0
 """Opposite edges of an open patch are kept this far apart, in pixels and in the widest FWHM."""
 
@@ -101,7 +103,8 @@ class ObservedPatch:
             values = values + added[:, None, None] * normal(values, random)
 
         edges = ring_edges(shells, domain, ell_edges, ell_per_k)
-        ring, profile, band_power = ring_profiles(shells, edges, fwhm.min() / pixel)
+        ring = shells.ring_index(edges)
+        profile, band_power = ring_profiles(shells.k, ring, fwhm.min() / pixel)
         beams = widths_in_pixels(data, fwhm.min(), fwhm[:, 0])
         transfer = profile[:, None] * beam_transfer(shells.k[:, None], beams) / colour
         return cls(
@@ -129,6 +132,21 @@ class ObservedPatch:
     def missing(self) -> float:
         """The share of the weight of completed maps that the data do not supply."""
         return float(self.excess.mean())
+
+    @property
+    def templates(self) -> Tensor:
+        """The maps, (template, y, x), whose levels have a flat prior: on a patch, a constant."""
+        return torch.ones_like(self.ramps[:1])
+
+    @property
+    def reported_bins(self) -> int:
+        """How many bins of the CMB's spectrum the beam and the pixels let through."""
+        return int((self.band_power < LARGEST_POWER).sum())
+
+    @property
+    def measures_b(self) -> bool:
+        """Whether the spectrum of B is free of what a mask would leak into it from E."""
+        return True
 
     def whitened(self, matrices: Tensor) -> Tensor:
         """Matrices (..., shell, band, band) with each row and column divided by its `colour`.

@@ -9,10 +9,9 @@ from dustgen.maps.geometry import eb_names
 from dustgen.separation.gibbs.chains import Draw
 from dustgen.separation.gibbs.model import MixingModel
 from dustgen.separation.gibbs.patch import ObservedPatch
+from dustgen.separation.harmonic.unmixing import unmixing
 from dustgen.separation.problem import owner_of
 
-LARGEST_POWER = 1e6
-"""Bins are reported until undoing the finest beam multiplies D_ℓ by about this."""
 MOST_NEGATIVE = 0.02
 """An intensity that is clearly negative in a larger share of the pixels has lost its zero level."""
 
@@ -133,6 +132,12 @@ class PatchPosterior:
         left = (1 - taken) / (1 - taken * excess)
         return left.sum(-1) + 2 / 3 * (1 - left.pow(3).sum(-1) / left.square().sum(-1))
 
+    def band_weights(self) -> Tensor:
+        """The weights, (component, band), that take the bands in µK_RJ to the amplitudes."""
+        model = self.model
+        weights = unmixing(model.laws(self._trace("x").mean((0, 1)))) / self.patch.noise
+        return (weights / model.lengths[:, None])[: len(model.sky.amplitudes)]
+
     def emission(self) -> dict[str, Tensor]:
         """What the components and offsets add to the data: (band, field, y, x) in µK_RJ."""
         patch = self.patch
@@ -154,15 +159,18 @@ class PatchPosterior:
         for name in model.varying:
             samples[name] = self._typical_draws(name)
         samples["gain"], samples["shift"] = model.calibration(x)
-        samples["monopole"] = (self._trace("monopoles").mT * self.unit).squeeze(-1)
+        on_sphere = patch.shells.geometry.on_sphere
+        if patch.templates.any():
+            samples["monopole"] = (self._trace("monopoles").mT * self.unit).squeeze(-1)
         if patch.fields == ("I",):
-            samples["gradient"] = self._trace("gradients") * self.unit
+            samples["dipole" if on_sphere else "gradient"] = self._trace("gradients") * self.unit
         if "cmb" in model.columns:
             cmb = model.columns.index("cmb")
             power = (self._trace("rms")[..., cmb] / model.lengths[cmb]) ** 2 * patch.band_power
             for index, name in enumerate(eb_names(patch.fields)):
                 spectrum = "TT" if name == "I" else name + name
-                samples[f"cmb.{spectrum}"] = power[:, :, index, : self.reported_bins]
+                if name != "B" or patch.measures_b:
+                    samples[f"cmb.{spectrum}"] = power[:, :, index, : patch.reported_bins]
         return samples
 
     def _typical_draws(self, name: str) -> Tensor:
@@ -176,11 +184,6 @@ class PatchPosterior:
         own, moment = model.own_and_moment(name)
         departure = coupling[..., moment, own] / coupling[..., own, own]
         return model.sky.parameters[name].value + departure
-
-    @property
-    def reported_bins(self) -> int:
-        """How many bins of the CMB's spectrum the finest beam lets through."""
-        return int((self.patch.band_power < LARGEST_POWER).sum())
 
     def _mean(self, name: str) -> Tensor:
         return self.sums[name] / self.count

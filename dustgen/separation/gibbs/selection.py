@@ -10,12 +10,11 @@ from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
-from torch import Generator, Tensor
+from torch import Tensor
 
 from dustgen.separation.gibbs.anchors import free_calibration
 from dustgen.separation.gibbs.completion import Completion
 from dustgen.separation.gibbs.model import MixingModel
-from dustgen.separation.gibbs.patch import ObservedPatch
 from dustgen.separation.gibbs.settings import GibbsSettings
 from dustgen.separation.harmonic.fitting import maximise_likelihood
 from dustgen.separation.harmonic.likelihood import SpectralLikelihood
@@ -31,11 +30,8 @@ class BestFit(NamedTuple):
     likelihood: SpectralLikelihood
 
 
-def best_fit(
-    patch: ObservedPatch, models: list[MixingModel], settings: GibbsSettings, random: Generator
-) -> tuple[BestFit, Completion]:
-    """The first of ever richer models that fits, and maps completed from it."""
-    completion = Completion(patch, random)
+def best_fit(completion: Completion, models: list[MixingModel], settings: GibbsSettings) -> BestFit:
+    """The first of ever richer models that fits. The maps end as it completes them."""
     nominal = _fitted(models[0], None, completion)
     couplings = _couplings(nominal)
     for index, model in enumerate(models):
@@ -43,7 +39,7 @@ def best_fit(
         fit = _calibrated(nominal, settings, completion)
         if not _is_too_simple(fit, models[index + 1 :], completion):
             break
-    return fit, completion
+    return fit
 
 
 def _calibrated(fit: BestFit, settings: GibbsSettings, completion: Completion) -> BestFit:

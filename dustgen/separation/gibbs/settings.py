@@ -28,6 +28,8 @@ class GibbsSettings(SkyModelSettings):
         The frequencies at which each is free. By default, as many as the data constrain.
     ell_edges
         The multipoles that bound the bins of the CMB's spectrum.
+    pixel_window
+        Whether HEALPix maps carry their pixels' window, which is then taken out of that spectrum.
     chains, draws, thin
         Each chain keeps `draws` of its sweeps, one in every `thin`. By default that rises from 1
         until the chains converge, up to 32.
@@ -41,6 +43,7 @@ class GibbsSettings(SkyModelSettings):
     shifts: Frequencies = None
     offsets: Frequencies = None
     ell_edges: ArrayLike | None = None
+    pixel_window: bool = True
     chains: int = 4
     draws: int = 200
     thin: int | None = None

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from typing import Self
 
 import torch
@@ -33,19 +34,22 @@ class Shells:
 
     @classmethod
     def of(cls, geometry: Flat | Sphere, device: torch.device) -> Self:
-        """The shells of a geometry.
-
-        A sphere has one for each ℓ until there are as many modes as pixels, so that white noise
-        has its whole variance. Those beyond the geometry's `lmax` are empty in any map.
-        """
+        """The shells of a geometry. A sphere has one for each ℓ."""
         copies = torch.tensor(geometry.count, device=device)
         multipoles = geometry.multipoles(device)
         if geometry.on_sphere:
-            ell = torch.arange(round(math.sqrt(geometry.shape[1]))).to(multipoles)
+            ell = multipoles.new_tensor(geometry.ell)
             return cls(geometry, multipoles.long(), copies, ell / geometry.ell_per_k, 2 * ell + 1)
         occupied = (STEPS * (multipoles / geometry.ell_per_k).log()).round().unique()
         rings = geometry.rings(((occupied[:-1] + 0.5) / STEPS).exp(), device)
         return cls(geometry, rings.index, copies, rings.k, rings.modes)
+
+    @cached_property
+    def share(self) -> Tensor:
+        """Each shell's part of white noise. A sphere's last also stands for all finer scales."""
+        if self.geometry.on_sphere:
+            return self.k.new_tensor(self.geometry.share)
+        return self.modes / self.modes.sum()
 
     def scatter(self, maps: Tensor) -> Tensor:
         """Σ x x† over the real modes of each shell, (..., shell, i, i), for maps (..., i, y, x)."""
@@ -55,9 +59,10 @@ class Shells:
         count = maps.shape[-3]
         sums = maps.new_zeros(*maps.shape[:-2], count, len(self.k))
         for i in range(count):
-            products = real[..., i, None, :] * real
-            products.addcmul_(imaginary[..., i, None, :], imaginary)
-            sums[..., i, :, :].index_add_(-1, self.index, products)
+            products = real[..., i, None, :] * real[..., i:, :]
+            products.addcmul_(imaginary[..., i, None, :], imaginary[..., i:, :])
+            sums[..., i, i:, :].index_add_(-1, self.index, products)
+            sums[..., i + 1 :, i, :] = sums[..., i, i + 1 :, :]
         return sums.movedim(-1, -3).contiguous()
 
     def average(self, values: Tensor) -> Tensor:
@@ -67,17 +72,17 @@ class Shells:
 
     def over_modes(self, values: Tensor) -> Tensor:
         """The mean over all modes of values (shell, ...): from a spectrum, a pixel's variance."""
-        return torch.tensordot(self.modes / self.modes.sum(), values, 1)
+        return torch.tensordot(self.share, values, 1)
 
     def tapered(self, power: Tensor, window: Tensor) -> Tensor:
         """What spectra (..., shell) become when their maps are multiplied by a window.
 
-        The correlation function is multiplied by that of the window. On the sphere a mask couples
-        few multipoles, and the spectra are left as they are.
+        The correlation function is multiplied by that of the window.
         """
         geometry = self.geometry
-        if geometry.on_sphere:
-            return power
+        if isinstance(geometry, Sphere):
+            coupled = geometry.coupled(power.numpy(force=True), window.numpy(force=True))
+            return power.new_tensor(coupled).clamp(min=0)
         overlap = geometry.to_pixels(geometry.to_modes(window).abs().square())
         correlation = geometry.to_pixels(power[..., self.index])
         tapered = geometry.to_modes(correlation * overlap).real
@@ -85,7 +90,17 @@ class Shells:
 
     def filtered(self, matrices: Tensor, maps: Tensor) -> Tensor:
         """Maps (i, y, x): each mode of maps (j, y, x) times its shell's matrix, (shell, i, j)."""
-        return self.apply(self.spread(matrices), maps)
+        # The finest shell's matrix acts on the pixels, and so on what no mode of a sphere holds.
+        # What all the matrices do alike, such as keeping the CMB, is then exact there too.
+        finest = matrices[-1]
+        modes = self.mixed(matrices - finest, self.geometry.to_modes(maps))
+        return torch.tensordot(finest, maps, 1) + self.geometry.to_pixels(modes)
+
+    def mixed(self, matrices: Tensor, modes: Tensor) -> Tensor:
+        """Modes (..., i, mode): modes (..., j, mode) times matrices (..., shell, i, j)."""
+        columns = (column.mT.contiguous()[..., self.index] for column in matrices.unbind(-1))
+        terms = (column * modes[..., j, None, :] for j, column in enumerate(columns))
+        return reduce(Tensor.add_, terms)
 
     def spread(self, matrices: Tensor) -> Tensor:
         """Matrices (..., shell, i, j) repeated for each mode, as (..., i, j, mode)."""

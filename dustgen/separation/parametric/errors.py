@@ -1,7 +1,5 @@
 """Errors of best fits that allow for the bounds, and for inexact smoothing on the sphere."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -12,10 +10,8 @@ from dustgen.sky.fitting import Fit, fit
 
 BATCH = 2**13
 """The pixels whose derivatives are held at once."""
-ZONES = 32
-"""The error of smoothing depends on latitude, and is averaged in this many zones of equal area."""
 MOST_UNDERSTATED = 25.0
-"""The largest factor by which the residuals may raise the variance of that error."""
+"""The largest factor by which the residuals may raise the variance of the error of smoothing."""
 
 
 def bounded_errors(problem: Problem, found: Fit) -> dict[str, Tensor]:
@@ -61,24 +57,18 @@ def with_smoothing_error(
     """The errors, plus what matching the beams on too coarse a sphere adds to them.
 
     That is the rms change of each pixel's fit when a typical error of smoothing joins its data.
-    Beside a mask the true error is larger, by the factor that the excess in χ² shows.
+    Where the sky is brighter than usual the true error is larger, as the excess in χ² shows.
     """
-    if placement.smoothing_error is None:
+    mock = placement.smoothing_error
+    if mock is None:
         return errors
     held = problem.unbounded().holding({name: found.values[name] for name in shared})
     start = {name: found.values[name] for name in held.spectral} | held.fixed
     emission = held.data - found.residual
-    moved = fit(held.model, emission + placement.smoothing_error, held.noise, start)
+    moved = fit(held.model, emission + mock.values, held.noise, start)
 
-    # RING order runs from pole to pole, and the two hemispheres are alike.
-    height = (2 * placement.pixels / math.prod(placement.grid.maps.shape) - 1).abs()
-    zone = (height * ZONES).long().clamp(max=ZONES - 1)
-    is_matched = (~placement.unmatched).double()
-    count = torch.bincount(zone, is_matched, ZONES).clamp(min=1)
-
-    def zone_mean(values: Tensor) -> Tensor:
-        return torch.bincount(zone, values.nan_to_num(0, 0, 0) * is_matched, ZONES) / count
-
+    zone_mean = mock.zone_mean
+    count = mock.zones.bincount()[mock.zones]
     freedom = zone_mean(problem.freedom(found, shared))
     two_sigma = 2 * (2 * freedom * placement.grid.noise_area / count).sqrt()
     excess_chi2 = zone_mean(found.chi2) - freedom - two_sigma
@@ -88,6 +78,5 @@ def with_smoothing_error(
     for name in held.model.free:
         # Relative to each pixel's own error, so that loose pixels do not outweigh the rest.
         change = (moved.values[name] - found.values[name]) / errors[name]
-        extra = torch.stack([factor * zone_mean(field**2) for field in change.T], 1)
-        errors[name] = errors[name] * (1 + extra)[zone].sqrt()
+        errors[name] = errors[name] * (1 + factor * zone_mean(change.T**2)).T.sqrt()
     return errors

@@ -28,7 +28,6 @@ def parametric(
     data: Channels, settings: ParametricSettings, *, seed: int, progress: Progress | None
 ) -> Separation:
     """Fit emission laws to every pixel. I is fitted alone, Q with U, and E with B."""
-    has_even_noise = data.noise.shape[-2:] == (1, 1)
     if data.maps.beams is not None:
         data = data.matched()
     device = data.values.device
@@ -46,7 +45,7 @@ def parametric(
         shared = [name for name in problem.spectral if name in settings.shared]
         usable = problem.has_enough_bands(shared) & labels.isfinite()
         regions = Regions(shared, labels)[usable] if shared else None
-        placement = Placement.of(data, fields, has_even_noise)
+        placement = Placement.of(data, fields)
         report = part_of(progress, index, len(groups))
         found = solve(problem[usable], regions, placement[usable], settings, random, report)
 

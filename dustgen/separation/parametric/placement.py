@@ -1,6 +1,6 @@
 """Where the pixels of a problem lie on their map, and how their noise is correlated there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from dustgen.separation.channels import Channels
 from dustgen.separation.model_settings import by_pixel
 from dustgen.separation.parametric.region_modes import GridNoise, RegionModes
 from dustgen.separation.problem import Problem
+from dustgen.separation.smoothing_error import SmoothingError
 
 
 @dataclass(frozen=True)
@@ -24,23 +25,24 @@ class Placement:
     unmatched
         Those at which the beams could not be matched.
     smoothing_error
-        Values like the error of matching them, (pixel, field, band), or None.
+        That of matching them, with values (pixel, field, band); or None.
     """
 
     grid: GridNoise
     pixels: Tensor
     unmatched: Tensor
-    smoothing_error: Tensor | None
+    smoothing_error: SmoothingError | None
 
     @classmethod
-    def of(cls, data: Channels, fields: list[int], has_even_noise: bool) -> "Placement":
+    def of(cls, data: Channels, fields: list[int]) -> "Placement":
         """The placement of all the pixels of a group of fields."""
         spectrum = data.spectrum.selected(range(len(data.bands)), fields)
         spin_two = [data.maps.fields[index] for index in fields] == ["Q", "U"]
-        grid = GridNoise(spectrum, data.maps, spin_two, has_even_noise)
+        grid = GridNoise(spectrum, data.maps, spin_two, data.is_even)
         unmatched = data.unmatched[fields].any(0).flatten()
         pixels = torch.arange(len(unmatched), device=unmatched.device)
-        error = None if data.smoothing_error is None else by_pixel(data.smoothing_error, fields)
+        error = data.smoothing_error
+        error = error and replace(error, values=by_pixel(error.values, fields))
         return cls(grid, pixels, unmatched, error)
 
     def __getitem__(self, chosen: Tensor) -> "Placement":

@@ -249,7 +249,8 @@ class RegionModes:
         elif self.whole:
             power = self.binned(self._unit_power[..., self.modes.shell[self.used]])
         elif isinstance(self.modes, Sphere):
-            shape = _coupled_on_sphere(self.noise, self.inside, self.modes.lmax)
+            sphere = Sphere(self.modes.nside)
+            shape = sphere.coupled(noise_shape(self.noise.spectrum, sphere), self.inside * 1.0)
             power = self.binned(shape[..., self.modes.shell[self.used]])
         else:
             size = self.modes.shape
@@ -292,20 +293,3 @@ def _bins(ell: np.ndarray, shell: np.ndarray, independent: np.ndarray) -> np.nda
             index, first = index + 1, this
         bin_of_shell[this] = index
     return bin_of_shell[shell]
-
-
-def _coupled_on_sphere(noise: GridNoise, inside: np.ndarray, lmax: int) -> np.ndarray:
-    """The pseudo-spectrum up to `lmax`, (band, field, ℓ), of unit noise in a region of the sphere,
-    over the region's fraction of the sky."""
-    from dustgen.maps.harmonics import correlation_function, power_spectrum
-
-    modes = geometry_of(noise.maps)
-    window_modes = modes.to_modes(inside[None] * 1.0)[0]
-    window_power = np.bincount(modes.shell, modes.count * np.abs(window_modes) ** 2)
-    window_power = window_power / ((2 * modes.ell + 1) * inside.sum())
-    angles = 2 * len(modes.ell)
-    overlap = correlation_function(4 * np.pi * window_power, angles)
-    shape = noise_shape(noise.spectrum, modes)
-    # The white part keeps its level, also where the window is finer than the harmonics.
-    white = shape[..., -1:]
-    return white + power_spectrum(correlation_function(shape - white, angles) * overlap, lmax)
