@@ -76,7 +76,7 @@ def seconds(work: Callable[..., object], *arguments: object, **keywords: object)
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nside", type=int, nargs="+", default=[128, 512])
+    parser.add_argument("--nside", type=int, nargs="+", default=[128, 256])
     options = {"splits": 2, "truth": False}
     print(f"{'nside':>6} {'dustgen':>8} {'healpy':>8} {'PySM':>8}  seconds")
     # The first, small grid only warms the caches and the compilers.
