@@ -24,7 +24,7 @@ from dustgen.runtime import Progress
 from dustgen.sky.components import DUST_PIVOT
 from dustgen.sky.continuation import brightness_factors
 from dustgen.sky.dust_spectra import DustSpectra
-from dustgen.sky.observer import own_beam
+from dustgen.sky.observable import own_beam
 from dustgen.sky.restraint import restrained
 from dustgen.sky.settings import ObservationSettings
 from dustgen.survey.emission import Emission, Key, Numbers

@@ -13,7 +13,7 @@ from dustgen.runtime import Progress, computation
 from dustgen.sky.cmb import cmb_spectra
 from dustgen.sky.draws import with_splits
 from dustgen.sky.instruments import Instrument
-from dustgen.sky.observer import (
+from dustgen.sky.observable import (
     check_output,
     checked_components,
     checked_fields,
