@@ -20,6 +20,7 @@ from dustgen.stats.polarised import (
 )
 from dustgen.stats.scales import resolved_scales
 from dustgen.stats.spectra import power_spectra, ring_edges
+from dustgen.stats.twins import gaussian_twins
 
 __all__ = [
     "angle_between",
@@ -31,6 +32,7 @@ __all__ = [
     "classifier_test",
     "correlation",
     "four_point_excess",
+    "gaussian_twins",
     "histogram",
     "increments",
     "joint_histogram",

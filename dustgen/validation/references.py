@@ -5,11 +5,10 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fft import irfft2, rfft2
 
 from dustgen.maps.domain import Domain
 from dustgen.runtime import generator
-from dustgen.stats import bootstrap_weights
+from dustgen.stats import bootstrap_weights, gaussian_twins
 from dustgen.stats.weighted import weighted_field
 from dustgen.validation.compared import ComparedMaps, compared_maps
 from dustgen.validation.plan import ComparisonPlan
@@ -44,13 +43,8 @@ def gaussian_field(
     stretches = [stretch for band in plan.stretches for stretch in band.values()]
     channels = torch.tensor(example, dtype=torch.float64, device=device).flatten(0, 1)
     x = torch.stack([s.forward(image) for s, image in zip(stretches, channels, strict=True)])
-    modes = rfft2(weighted_field(domain.embed(x), domain))
-
-    # All channels take the same random phases, which keeps their cross spectra.
-    white = torch.randn(domain.shape, dtype=torch.float64, generator=generator(STREAM, 1, *key))
-    phases = rfft2(white).sgn().to(device)
-    phases[0, 0] = 1
-    x = irfft2(modes * phases, s=domain.shape)
+    x = weighted_field(domain.embed(x), domain)
+    x = gaussian_twins(x[None], generator(STREAM, 1, *key))[0]
 
     channels = torch.stack([s.inverse(image) for s, image in zip(stretches, x, strict=True)])
     values = channels.unflatten(0, plan.example.sizes[1:3]).cpu().numpy()
