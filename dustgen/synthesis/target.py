@@ -28,8 +28,8 @@ realisations of the simulated cloud scatter 0.9 times as much as its own draws d
 LARGEST_DEVIATION = 1.2
 """A resample that misses a map's one bright cloud has deviations beyond this, which are clipped:
 with the other sign they would ask for a cloud far brighter."""
-BOOTSTRAP = 1
-"""The key of the random streams of the resamples."""
+BOOTSTRAP, MIXTURES = 1, 2
+"""The keys of the random streams of the resamples, and of the mixtures of many examples."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,15 +127,21 @@ def stacked(values: Sequence[Named]) -> Named:
 def _fewer_rows(rows: Named, count: int) -> Named:
     """Rows with nearly the same covariance, and exactly the same variances.
 
-    They are the principal components of the standardised columns.
+    The first half are the leading principal components of the standardised columns. The others
+    are random mixtures of all the remaining components, which hold most of the sample variance of
+    narrow bins. Scaling up the leading ones instead would make those bins move together.
     """
     matrix = torch.cat([x.flatten(1) for x in rows.values()], 1).double()
-    rms = matrix.norm(dim=0).clamp_min(1e-12)
-    standardised = matrix / rms
-    axes = torch.linalg.eigh(standardised @ standardised.T).eigenvectors[:, -count:]
-    leading = axes.T @ standardised
-    leading = (leading * rms / leading.norm(dim=0).clamp_min(1e-12)).float()
-    parts = leading.split([x[0].numel() for x in rows.values()], 1)
+    standardised = matrix / matrix.norm(dim=0).clamp_min(1e-12)
+    axes = torch.linalg.eigh(standardised @ standardised.T).eigenvectors
+    remaining, leading = (axes.T @ matrix).tensor_split([len(matrix) - count // 2])
+
+    shape = (len(remaining), count - len(leading))
+    weights = torch.randn(shape, generator=generator(MIXTURES), dtype=torch.float64)
+    mixtures = torch.linalg.qr(weights).Q.T.to(matrix.device) @ remaining
+    mixtures *= remaining.norm(dim=0) / mixtures.norm(dim=0).clamp_min(1e-12)
+    kept = torch.cat([leading, mixtures]).float()
+    parts = kept.split([x[0].numel() for x in rows.values()], 1)
     return {
         name: part.reshape(count, *x.shape[1:])
         for (name, x), part in zip(rows.items(), parts, strict=True)

@@ -135,6 +135,21 @@ def test_scatter_includes_the_spread_between_examples(count):
     assert log_contrast(Model(examples[0], iterations=10).sample(8, 0)).std() < 0.4 * true.std()
 
 
+def test_the_bins_of_many_examples_scatter_as_independently_as_theirs_do():
+    examples = lognormal(0, n=200)
+    model = Model(examples)
+
+    def coherence(deviations):
+        """The variance of the sum of standardised bins, which is their number if independent."""
+        bins = deviations.flatten(1).double()
+        bins = bins[:, bins.norm(dim=0) > 1e-3]
+        return float((bins / bins.norm(dim=0)).sum(1).square().sum())
+
+    true = model.statistics(examples)["spectrum.rings"].clamp_min(1e-30).log()
+    kept = model.fitted.target.between["spectrum.rings"]
+    assert coherence(kept) == pytest.approx(coherence(true - true.mean(0)), rel=0.15)
+
+
 def test_examples_in_other_units_are_converted_and_unlike_ones_refused():
     first, second = (lognormal(seed).replace(units=("MJy/sr",), freqs=(353.0,)) for seed in (0, 1))
     means = [Model([first, x]).fitted.target.mean for x in (second, second.to_unit("Jy/sr"))]
