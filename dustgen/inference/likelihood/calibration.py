@@ -80,6 +80,8 @@ def _excess(amplitudes: np.ndarray, ell: np.ndarray) -> np.ndarray:
     from simulations that all share their foregrounds.
     """
     count, bins = amplitudes.shape
+    if not amplitudes.any():  # The foreground is held at 0.
+        return np.zeros((bins, bins))
     rms = np.sqrt(smoothed((amplitudes**2).sum(0) / (count - 1), ell, 3))
     values, vectors = np.linalg.eigh((amplitudes / rms).T @ (amplitudes / rms) / (count - 1))
     chance = np.ones(bins, bool)
