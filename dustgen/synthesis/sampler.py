@@ -40,7 +40,7 @@ DESCENT = {"history": 10, "tolerance": 1e-3}
 PUBLISHED_DESCENT = {"history": 20, "tolerance": 1e-7}
 """The steps that L-BFGS remembers, and the fall of the loss at which it stops."""
 POLISHED = ("spectrum", "histogram")
-"""Cheap statistics that then get steps of their own: 3, and one more for every 5 iterations."""
+"""Cheap statistics that then get a few steps of their own."""
 START, SCATTER = 0, 1
 """The random streams of a realisation."""
 
@@ -139,9 +139,10 @@ class Sampler:
     def _polished(self, maps: Tensor, target: Named) -> Tensor:
         """Maps with the last few percent of their spectra and histograms made up."""
         statistics = [one for one in self.statistics if one.name in POLISHED]
-        if not statistics or not self.settings.iterations:
+        taken = self.settings.iterations or 0
+        iterations = min(3 + taken // 5, taken - 1)
+        if not statistics or iterations < 1:
             return maps
-        iterations = 3 + self.settings.iterations // 5
         start = self.setup.transform.forward(maps)
         free = Free(self.setup.transform, start, self.step, self._gain(start))
         loss = total_loss(statistics, self.fitted.target.mean, self.grid, self.weights)

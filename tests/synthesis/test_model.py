@@ -102,7 +102,9 @@ def test_natural_scatter_is_that_of_true_draws():
     assert 0.5 < spread(natural) / spread(skies) < 1.5 and spread(none) < 0.25 * spread(skies)
 
 
-def test_a_realisation_depends_only_on_the_seed_and_its_number(bands):
+def test_a_realisation_depends_only_on_the_seed_and_its_number(bands, monkeypatch):
+    # The limit is for the rounding of float32, which every CPU has.
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     model = Model(bands[0], iterations=3, device="cpu")
     together = model.sample(3, seed=5)
     alone = pickle.loads(pickle.dumps(model)).sample(seed=5, start=2)
