@@ -31,6 +31,8 @@ def exactly(alm, wcs, shape):
     world = np.radians(wcs.all_pix2world(*np.indices(shape)[::-1], 0)).reshape(2, -1)
     lon, lat = np.nan_to_num(world[[wcs.wcs.lng, wcs.wcs.lat]])
     where = np.stack([np.pi / 2 - lat, lon % (2 * np.pi)], 1)
+    # ducc0 0.42 can go wrong at angles that lie exactly on a line of its own grid.
+    where = where * (1 - 1e-10) + 1e-10
     settings = {"lmax": healpy.Alm.getlmax(alm.shape[1]), "loc": where, "epsilon": 1e-8}
     i = ducc0.sht.synthesis_general(alm=alm[:1], spin=0, **settings)
     qu = ducc0.sht.synthesis_general(alm=alm[1:], spin=2, **settings)
