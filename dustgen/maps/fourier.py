@@ -1,6 +1,7 @@
 """The Fourier plane of a flat map."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -40,6 +41,18 @@ def to_modes(x: Tensor) -> Tensor:
 def to_pixels(modes: Tensor) -> Tensor:
     """The inverse of `to_modes`, which needs no scaling."""
     return torch.fft.ifft2(modes, norm="forward")
+
+
+def irfft2(modes: Tensor, s: Sequence[int], norm: str | None = None) -> Tensor:
+    """`torch.fft.irfft2`, for modes that need not be exactly those of real maps of shape `s`.
+
+    After the transform along y, a real map has real values at kx = 0 and at the Nyquist frequency.
+    A CPU ignores their imaginary parts, and cuFFT's result is undefined, so they are dropped here.
+    """
+    rows = torch.fft.ifft(modes, s[0], dim=-2, norm=norm)
+    # The stride reaches the Nyquist column only if the width is even. No gradient changes.
+    rows.detach().imag[..., :: (s[1] + 1) // 2] = 0
+    return torch.fft.irfft(rows, s[1], norm=norm)
 
 
 def multiplicity(width: int, like: Tensor) -> Tensor:

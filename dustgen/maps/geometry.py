@@ -276,12 +276,12 @@ class Flat(Geometry):
     def to_pixels(self, modes: Array) -> Array:
         plane = modes.reshape(*modes.shape[:-1], self.shape[0], -1)
         if isinstance(plane, Tensor):
-            return torch.fft.irfft2(plane, self.shape, norm="ortho")
+            return fourier.irfft2(plane, self.shape, norm="ortho")
         return scipy.fft.irfft2(plane, self.shape, norm="ortho", workers=torch.get_num_threads())
 
     def filter(self, maps: Tensor, transfer: Tensor) -> Tensor:
         plane = transfer.to(maps).unflatten(-1, (self.shape[0], -1))
-        return torch.fft.irfft2(torch.fft.rfft2(maps, self.shape) * plane, self.shape)
+        return fourier.irfft2(torch.fft.rfft2(maps, self.shape) * plane, self.shape)
 
     def smooth(self, maps: Tensor, fwhm: Any) -> Tensor:
         if self.periodic:

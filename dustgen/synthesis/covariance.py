@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fft import irfft2, rfft2
+from torch.fft import rfft2
 
-from dustgen.maps.fourier import wavenumbers
+from dustgen.maps.fourier import irfft2, wavenumbers
 from dustgen.maps.rings import Rings
 from dustgen.wph.harmonics import squared_modulus
 from dustgen.wph.wavelets import Shape

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.fft import irfft2, rfft2
+from torch.fft import rfft2
 from torch.nn.functional import avg_pool2d
 
 from dustgen.maps.flat_smoothing import beam_transfer
-from dustgen.maps.fourier import to_modes, to_pixels, wavenumbers, wavevectors
+from dustgen.maps.fourier import irfft2, to_modes, to_pixels, wavenumbers, wavevectors
 from dustgen.maps.noise import SIGMA_PER_FWHM
 from dustgen.solvers import conjugate_gradients
 from dustgen.synthesis.covariance import ROLL_OFF, shape_of

@@ -7,10 +7,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.fft import irfft2
 
 from dustgen.maps import Flat
-from dustgen.maps.fourier import wavenumbers
+from dustgen.maps.fourier import irfft2, wavenumbers
 from dustgen.synthesis.covariance import MatrixFilter, shape_of
 from dustgen.synthesis.descent import descend
 from dustgen.synthesis.setup import ChannelMaps

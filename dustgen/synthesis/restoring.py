@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fft import irfft2, rfft2
+from torch.fft import rfft2
 
-from dustgen.maps.fourier import wavenumbers, wavevectors
+from dustgen.maps.fourier import irfft2, wavenumbers, wavevectors
 from dustgen.stats.weighted import octave_window
 from dustgen.synthesis.covariance import MatrixFilter, shape_of
 from dustgen.synthesis.signal_spectrum import RingSpectra

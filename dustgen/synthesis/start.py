@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from torch import Generator, Tensor
-from torch.fft import irfft2, rfft2
+from torch.fft import rfft2
 
+from dustgen.maps.fourier import irfft2
 from dustgen.maps.rings import Rings
 from dustgen.runtime import white_noise
 from dustgen.stats.level_sets import bin_values, transport

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Generator, Tensor
-from torch.fft import irfft2, rfft2
+from torch.fft import rfft2
 
 from dustgen.maps.domain import Domain
-from dustgen.maps.fourier import wavenumbers, wavevectors
+from dustgen.maps.fourier import irfft2, wavenumbers, wavevectors
 from dustgen.runtime import white_noise
 from dustgen.stats.scales import Scales
 from dustgen.stats.weighted import weighted_field

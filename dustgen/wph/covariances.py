@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fft import irfft2, rfft2
+from torch.fft import rfft2
 
-from dustgen.maps.fourier import multiplicity
+from dustgen.maps.fourier import irfft2, multiplicity
 from dustgen.wph.bands import DiscTransform, Modes, band_rows, laid_out, nested_discs, pick
 from dustgen.wph.fields import OctaveWeights
 from dustgen.wph.harmonics import modulus_norms

@@ -8,9 +8,9 @@ from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
-from torch.fft import fft, fft2, ifft, ifft2, irfft2, rfft2
+from torch.fft import fft, fft2, ifft, ifft2, rfft2
 
-from dustgen.maps.fourier import multiplicity, to_modes, to_pixels
+from dustgen.maps.fourier import irfft2, multiplicity, to_modes, to_pixels
 from dustgen.wph.operation import PLAIN, apply_linear
 from dustgen.wph.wavelets import Shape
 

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.fft import irfft2
 from torch.nn.functional import normalize, pad
 
-from dustgen.maps.fourier import wavevectors
+from dustgen.maps.fourier import irfft2, wavevectors
 from dustgen.runtime import generator
 from dustgen.synthesis.covariance import shape_of
 from dustgen.synthesis.setup import ChannelMaps, Setup
