@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs tutorials
 
 demo: .venv/runtime
 	$(BIN)/dustgen demo --overwrite
@@ -15,6 +15,13 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/docs
+	rm -rf docs/_build docs/generated
+	$(BIN)/sphinx-build -q -W docs docs/_build
+
+tutorials: .venv/dev
+	$(BIN)/python docs/_tools/tutorials.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -22,6 +29,10 @@ $(BIN)/python:
 	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
+.venv/docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt -e '.[docs]'
+	touch $@ .venv/runtime
+
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
-	touch $@ .venv/runtime
+	touch $@ .venv/runtime .venv/docs
