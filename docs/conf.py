@@ -27,17 +27,16 @@ myst_enable_extensions = ["dollarmath"]
 myst_dmath_allow_digits = False
 myst_fence_as_directive = ["math"]
 myst_heading_anchors = 4
-smartquotes = False
+smartquotes_action = "D"
 
 default_role = "code"
 autodoc_member_order = "bysource"
-autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented_params"
+autodoc_typehints = "none"
 napoleon_google_docstring = False
 napoleon_use_ivar = True
+napoleon_use_param = False
 napoleon_use_rtype = False
 toc_object_entries_show_parents = "hide"
-viewcode_follow_imported_members = True
 
 html_theme = "furo"
 html_title = f"dustgen {release}"

@@ -21,7 +21,6 @@ SMALL = {}
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-
 def prose(page):
     return BLOCK.sub("", page.read_text(encoding="utf-8"))
 

@@ -68,7 +68,7 @@ def list_pages(app: Sphinx, name: str, source: list[str]) -> None:
 
 
 def as_rest(app: Sphinx, kind: str, name: str, member: object, options, lines: list[str]) -> None:
-    """Our docstrings are plain text: only backticks mark code, and indented formulas stand apart."""
+    """Our docstrings are plain text: backticks mark code, and indented formulas stand apart."""
     paragraphs = []
     for paragraph in "\n".join(lines).split("\n\n"):
         is_formula = paragraph.startswith(" ") and not any("\n---" in text for text in paragraphs)

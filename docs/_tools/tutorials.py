@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from unittest import mock
 
 FOLDER = Path(__file__).resolve().parents[1] / "tutorials"
 CELL = re.compile(
@@ -33,13 +34,23 @@ def run(page: Path, sizes: Mapping[str, object]) -> Iterator[tuple[re.Match[str]
         # So that a traceback gives the page's own lines.
         code = ast.parse("\n" * text.count("\n", 0, cell.start("code")) + cell["code"])
         last = code.body.pop().value if isinstance(code.body[-1], ast.Expr) else None
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
+        show = mock.patch("matplotlib.pyplot.show", current_figure)
+        with show, contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(code, page, "exec"), names)
             value = last and eval(compile(ast.Expression(last), page, "eval"), names)
         if number == 0:
             assert sizes.keys() <= names.keys(), f"{page.name} has other sizes"
             names |= sizes
         yield cell, printed.getvalue(), value
+
+
+def current_figure() -> object:
+    """In place of `plt.show`: the figure that it would show."""
+    import matplotlib.pyplot as plt
+
+    figure = plt.gcf()
+    plt.close(figure)
+    return figure
 
 
 def renew(page: Path) -> None:
