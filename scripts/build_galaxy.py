@@ -36,8 +36,7 @@ from dustgen.maps.polarisation import eb_to_qu
 from dustgen.maps.units import conversion
 from dustgen.sky.laws import modified_blackbody
 from dustgen.synthesis.sphere.channel_harmonics import ChannelHarmonics
-from dustgen.synthesis.sphere.layers import falling
-from dustgen.synthesis.sphere.resolution import FWHM, gaussian, pixel_beam
+from dustgen.synthesis.sphere.resolution import FWHM, falling, gaussian, pixel_beam
 
 ZONES = ("GAL060", "GAL020")
 JOINS = (140, 50, 64)

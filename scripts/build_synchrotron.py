@@ -25,7 +25,7 @@ from dustgen.galaxy.synchrotron import (
     small_scale_power,
 )
 from dustgen.synthesis.sphere.channel_harmonics import ChannelHarmonics
-from dustgen.synthesis.sphere.layers import falling
+from dustgen.synthesis.sphere.resolution import falling
 
 LMAX = 128
 STRENGTH_LMAX = 16

@@ -7,8 +7,7 @@ import time
 
 import healpy as hp
 import numpy as np
-from sphere_evenness import sweep_tiles, windows
-from sphere_skies import example_of
+from sphere_skies import compare_spectra, example_of
 
 import dustgen
 
@@ -41,14 +40,14 @@ def pixel_cost(table, args):
     table.show(
         f"µs for a flat pixel, and for one at nside {nside}", f"{1e6 * flat:.0f}, {1e6 * sky:.0f}"
     )
-    table.within("the cost of a pixel on the sphere over a flat one's", sky / flat, high=3)
+    table.within("the cost of a pixel on the sphere over a flat one's", sky / flat, high=2)
 
 
 def footprint_cost(table, args):
     nside = max(args.nside, 128)
     model = dustgen.Model(example_of(args, "I", nside=nside), device=args.device)
     whole = draw_time(model, nside=nside)
-    for share in (0.1,) if args.quick else (0.02, 0.1, 0.4):
+    for share in (0.02, 0.1, 0.4):
         part = draw_time(model, nside=nside, footprint=cap(nside, share))
         table.show(
             f"the cost of {share:.0%} of the sky at nside {nside}, over the whole", part / whole
@@ -81,27 +80,24 @@ def foscat(table, args):
 def large_skies(table, args):
     """The cost of a pixel of I, Q and U at two nsides a factor 8 apart, and the peak memory.
 
-    The descents are timed on 5% of the sky, and scaled by the number of tiles.
+    Each sweep takes one step. The memory does not depend on their number, and more of them would
+    lower the ratio: a step costs the same for any tile, and fine skies have fewer for their pixels.
     """
     costs = []
     for nside in (args.largest // 8, args.largest):
         example = example_of(args, "IQU", nside=nside)
-        start = dustgen.Model(example, iterations=0, device=args.device)
-        fixed = seconds(start.sample, 1, 0, nside=nside)
-        model = dustgen.Model(example, device=args.device)
-        descents = seconds(model.sample, 1, 0, nside=nside, footprint=cap(nside, 0.05)) - fixed
-        costs.append((fixed + descents / _share_of_tiles(nside, 0.05)) / (12 * nside**2))
-        table.show(f"µs for a pixel at nside {nside} (extrapolated)", 1e6 * costs[-1])
-    table.within("the second over the first", costs[1] / costs[0], high=2)
-
-    # The memory does not depend on the number of steps.
-    dustgen.Model(example, iterations=3, device=args.device).sample(1, 0, nside=nside)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    table.within(f"peak memory at nside {nside} with 3 steps, in GB", peak, high=16)
-
-
-def _share_of_tiles(nside, share):
-    """The share of the first sky's tiles whose windows reach a `cap`."""
-    shape, frames = sweep_tiles(nside, 0, 0)
-    points = np.transpose(hp.pix2vec(32, np.flatnonzero(cap(32, share))))
-    return np.mean([windows(shape, sweep, points).any(1) for sweep in frames])
+        model = dustgen.Model(example, iterations=3, scatter="none", device=args.device)
+        if not costs:
+            model.sample(1, 1, nside=nside)
+        start = time.process_time()
+        sky = model.sample(1, 0, nside=nside).data[:, 0, :, 0]
+        taken = time.process_time() - start
+        costs.append(taken / sky.shape[-1])
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        estimate = model._last_skies.cost
+        table.show(f"nside {nside}: µs for a pixel", 1e6 * costs[-1])
+        table.show("  seconds, and their estimate", f"{taken:.0f}, {estimate.seconds:.0f}")
+        table.show("  peak GB, and its estimate", f"{peak:.1f}, {estimate.memory / 1e9:.1f}")
+    table.within("the cost of a pixel in the second over the first", costs[1] / costs[0], high=2)
+    table.within(f"peak memory at nside {nside}, in GB", peak, high=16)
+    compare_spectra(table, sky, example)

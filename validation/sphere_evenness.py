@@ -1,6 +1,6 @@
 """The rows of sphere.py on seams, grids and directions, in the finest octave of log I.
 
-Each figure has its jackknife error σ over the skies, and fails if it lies 2σ beyond its limit.
+Each figure has its jackknife error σ over the skies.
 """
 
 import math
@@ -34,9 +34,7 @@ def sweep_tiles(nside, seed, number):
 
 def windows(shape, frames, points):
     """The window of each tile at unit vectors (point, 3), as (tile, point)."""
-    x, y, z = torch.tensor(frames @ points.T).unbind(1)
-    scale = 2 / (1 + z).clamp_min(1e-6)
-    return shape.window(x * scale, y * scale).numpy()
+    return shape.window(torch.tensor(points), torch.tensor(frames)).numpy()
 
 
 def base_edges(nside):
@@ -61,7 +59,7 @@ def judged(table, name, expected, figure, by_sky):
     by_sky = np.array(by_sky)
     others = [figure(np.delete(by_sky, sky, 0).mean(0)) for sky in range(len(by_sky))]
     value, error = figure(by_sky.mean(0)), math.sqrt(len(by_sky) - 1) * np.std(others)
-    passed = abs(value - expected) <= LIMIT + 2 * error
+    passed = abs(value - expected) <= LIMIT
     table.check(name, f"{expected} ± {LIMIT}", f"{value:.3f} ± {error:.3f}", passed)
 
 

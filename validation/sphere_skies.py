@@ -5,10 +5,13 @@ from functools import cache
 
 import healpy as hp
 import numpy as np
+import torch
 
 import dustgen
+from dustgen.maps.polarisation import qu_to_eb
 
-SKIES, SEED = 16, 0
+SEED = 0
+LOWEST = 30
 
 
 def example_of(args, fields, side=None, nside=None):
@@ -24,10 +27,14 @@ def example_of(args, fields, side=None, nside=None):
 
 
 def natural_skies(args):
-    """The default model of I, and 16 of its skies (sky, pixel). They are drawn only once."""
+    """The default model of I, and its skies (sky, pixel). They are drawn only once.
+
+    At nside 64 the power at a sky's poles scatters by 11%, so 16 skies could not judge 5%.
+    """
     if not hasattr(args, "natural_skies"):
         model = dustgen.Model(example_of(args, "I"), device=args.device)
-        args.natural_skies = model, model.sample(SKIES, SEED, nside=args.nside).data[:, 0, 0, 0]
+        skies = model.sample(16 if args.nside > 64 else 48, SEED, nside=args.nside)
+        args.natural_skies = model, skies.data[:, 0, 0, 0]
     return args.natural_skies
 
 
@@ -57,3 +64,29 @@ def filtered_alm(sky, transfer):
 def sky_filtered(sky, transfer, nside=None):
     """One sky under a filter, on its own pixels or on others."""
     return hp.alm2map(filtered_alm(sky, transfer), nside or hp.get_nside(sky))
+
+
+def compare_spectra(table, skies, example):
+    """Means of ℓ² C_ℓ over the modes of each octave, in skies (sky, 3, pixel) and their example."""
+    nside = hp.get_nside(skies[0])
+    of_sky = np.mean([hp.anafast(sky.astype(float), lmax=2 * nside, iter=0) for sky in skies], 0)
+    ell = np.arange(2 * nside + 1)
+
+    i, q, u = torch.tensor(example.data[0, 0])
+    modes = np.fft.fft2([i, *qu_to_eb(q, u)]) * hp.nside2resol(nside) / len(i)
+    of_flat = np.array([modes[a] * modes[b].conj() for a, b in [(0, 0), (1, 1), (2, 2), (0, 1)]])
+    flat_ell = multipoles(len(i), nside)
+
+    high = 2 * nside
+    # An octave needs some modes in the example.
+    while (low := high // 2) >= max(LOWEST, 2 * flat_ell[0, 1]):
+        ring = (flat_ell >= low) & (flat_ell < high)
+        flat = (of_flat.real * flat_ell**2)[:, ring].mean(1)
+        sky = np.average((of_sky * ell**2)[:4, low:high], 1, 2 * ell[low:high] + 1)
+        for name, ratio in zip(("TT", "EE", "BB"), sky / flat, strict=False):
+            table.within(f"ℓ = {low} to {high}: {name} over the example's", ratio, 0.95, 1.05)
+        te = [x[3] / math.sqrt(x[0] * x[1]) for x in (sky, flat)]
+        table.within(
+            f"ℓ = {low} to {high}: error of the TE correlation", te[0] - te[1], -0.05, 0.05
+        )
+        high = low

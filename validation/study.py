@@ -1,8 +1,11 @@
 """What the studies share: their options, and a table of expected against measured values."""
 
 import argparse
+import importlib.util
 import math
 import sys
+from pathlib import Path
+from types import ModuleType
 
 
 def options(description: str | None) -> argparse.ArgumentParser:
@@ -12,6 +15,14 @@ def options(description: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
     return parser
+
+
+def tool(path: Path) -> ModuleType:
+    """An independent scorer, from its file."""
+    specification = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
 
 
 class Table:

@@ -242,7 +242,7 @@ class Galaxy:
             blank = np.zeros((3, len(harmonics_at(grid.nside).ell)), np.complex64)
             return Realisation(*key, grid.nside, blank)
         region, rotation = grid.region, frame_rotation("G", frame_of_grid(grid.pixels) or "G")
-        galactic = region and (lambda points: region(points @ rotation.T))
+        galactic = region and dataclasses.replace(region, rotation=rotation)
         iterations = self.settings.iterations
         texture = draw_texture(key, grid.nside, galactic, iterations, self.device, progress)
         kept = grid.kept[0] if grid.pixels.healpix and grid.footprint is not None else None

@@ -11,7 +11,7 @@ from dustgen.galaxy.settings import GalaxySettings
 from dustgen.runtime import generator
 from dustgen.synthesis.sphere.channel_harmonics import ChannelHarmonics
 from dustgen.synthesis.sphere.field import FieldCoupling
-from dustgen.synthesis.sphere.layers import falling
+from dustgen.synthesis.sphere.resolution import falling
 
 LEAST_GRID = 192
 """The grid resolves at least this multipole, which the windows need."""

@@ -19,9 +19,10 @@ from dustgen.synthesis.fitting import Fit
 from dustgen.synthesis.model_file import read_model, unpack
 from dustgen.synthesis.settings import ModelSettings
 from dustgen.synthesis.sphere.channel_harmonics import ChannelHarmonics
+from dustgen.synthesis.sphere.grids import Region
 from dustgen.synthesis.sphere.resolution import FWHM, gaussian
 from dustgen.synthesis.sphere.sky import LEAST_NSIDE, SkySampler
-from dustgen.synthesis.sphere.sweeps import Footprint, SkyTexture
+from dustgen.synthesis.sphere.sweeps import SkyTexture
 from dustgen.synthesis.sphere.tile_model import HIGHEST
 from dustgen.version import __version__
 
@@ -135,7 +136,7 @@ def harmonics_at(nside: int) -> ChannelHarmonics:
 def draw_texture(
     key: tuple[int, int],
     nside: int,
-    region: Footprint | None,
+    region: Region | None,
     iterations: int | None,
     device: torch.device,
     progress: Progress | None,

@@ -17,7 +17,7 @@ import numpy as np
 from dustgen.galaxy.anchor import Anchor, stokes_maps
 from dustgen.galaxy.layers import Layers, scalars, spin_two
 from dustgen.galaxy.settings import PARAMETERS, GalaxySettings
-from dustgen.synthesis.sphere.layers import falling
+from dustgen.synthesis.sphere.resolution import falling
 
 PASSES = 5
 PIVOTS = (110, 80, 80)

@@ -27,7 +27,7 @@ from dustgen.settings import Settings
 from dustgen.sky import laws
 from dustgen.sky.bands import Band, as_bands, quadrature
 from dustgen.synthesis.sphere.channel_harmonics import ChannelHarmonics
-from dustgen.synthesis.sphere.layers import falling
+from dustgen.synthesis.sphere.resolution import falling
 
 PARAMETERS = {
     "amplitude": Parameter(1.0, (0.7, 1.3), (1e-3, 1e3), "factor on I, Q and U"),

@@ -82,8 +82,8 @@ class SkyTiles:
         magnification = 1 + (self.side * self.pixel) ** 2 / 24
         shape = TileShape(side, self.pixel / finer * magnification)
         square = (slice(shape.blend // 2, shape.blend // 2 + side),) * 2
-        tiling = Tiling(shape, np.eye(3), torch.device("cpu"))
-        tiling.frames = torch.tensor(self.frames @ frame_rotation(self.frame, sky.healpix.frame).T)
+        frames = self.frames @ frame_rotation(self.frame, sky.healpix.frame).T
+        tiling = Tiling(shape, frames, torch.device("cpu"))
 
         values = sky.data.reshape(-1, sky.healpix.pixels)
         rows = np.arange(len(values)).reshape(sky.sizes[1:3])

@@ -1,5 +1,8 @@
 """Whole skies from flat models, as healpy, pixell and PySM read them."""
 
+import subprocess
+import sys
+
 import healpy as hp
 import numpy as np
 import pytest
@@ -148,6 +151,37 @@ def test_an_ensemble_of_skies_resumes_and_refuses_another_grid(model, sky, tmp_p
         generate_ensemble(model, 2, folder, nside=64)
     with pytest.raises(DustgenError, match="footprint_hash"):
         generate_ensemble(model, 2, folder, nside=NSIDE, footprint=np.arange(48) < 9)
+
+
+def test_a_killed_ensemble_loses_only_the_sky_in_hand(model, sky, tmp_path):
+    model.save(tmp_path / "model.h5")
+    folder = tmp_path / "skies"
+    # The run stops for good in the middle of its third sky.
+    script = f"""
+import time, dustgen, torch
+from dustgen.synthesis import generate_ensemble
+torch.set_num_threads(1)
+def stop(done, total):
+    if done > 0.75 * total:
+        print(flush=True), time.sleep(600)
+model = dustgen.Model.load({str(tmp_path / "model.h5")!r}, device="cpu")
+generate_ensemble(model, 3, {str(folder)!r}, seed=0, nside={NSIDE}, progress=stop)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.kill()
+    assert generate_ensemble(model, 3, folder, nside=NSIDE).made == 1
+    skies = dustgen.read(folder)
+    assert len(skies) == 3 and np.allclose(skies[0].data, sky.data, rtol=1e-3, atol=1e-3)
+
+
+def test_a_footprint_is_as_rough_as_a_whole_sky_on_a_few_tiles(model, sky):
+    cap = np.arange(12 * NSIDE**2) < 0.1 * 12 * NSIDE**2
+    part = model.sample(1, 0, nside=NSIDE, footprint=cap)
+    start, *sweeps = map(len, model._last_skies.sampler.texture.tilings((0,)))
+    assert max(sweeps) <= 3
+    part, whole = (np.diff(np.log(stokes(x)[0][x.valid[0]])).std() for x in (part, sky))
+    assert part == pytest.approx(whole, rel=0.3)
 
 
 def test_mistakes_are_refused_before_any_work(example, sky, tmp_path):

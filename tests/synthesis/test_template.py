@@ -65,6 +65,16 @@ def test_large_scales_come_back_and_the_spectra_go_on(model):
     assert level[:, 29:44].mean(1) / level[:, 16:26].mean(1) == pytest.approx(1, abs=0.3)
 
 
+def test_a_bright_source_has_no_rings(model):
+    plain = galaxy(16)[:1]
+    template, pixel = plain.copy(), hp.ang2pix(16, 60, 50, lonlat=True)
+    template[0, pixel] *= 1000
+    first, second = (sky_on(model, on_sphere(x)).field("I").ravel() for x in (plain, template))
+    cosines = np.array(hp.pix2vec(16, pixel)) @ hp.pix2vec(NSIDE, np.arange(len(first)))
+    around = (cosines < math.cos(0.4)) & (cosines > math.cos(0.8))
+    assert np.log(second / first)[around].std() < 0.15
+
+
 def test_a_hole_is_filled_with_sky_and_polarisation_is_drawn(model, cloud):
     template = galaxy(16)[:1]
     centre = hp.ang2vec(60, 50, lonlat=True)

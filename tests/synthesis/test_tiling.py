@@ -6,13 +6,15 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
+from dustgen.maps import Healpix
 from dustgen.maps.polarisation import qu_to_eb
-from dustgen.synthesis.sphere.bandpowers import corrections
+from dustgen.synthesis.sphere.bandpowers import Wanted, corrections
 from dustgen.synthesis.sphere.channel_harmonics import ChannelHarmonics
 from dustgen.synthesis.sphere.continued import ContinuedSpectra
+from dustgen.synthesis.sphere.grids import Region
 from dustgen.synthesis.sphere.sweeps import tile_side
 from dustgen.synthesis.sphere.tile_model import _turned
-from dustgen.synthesis.sphere.tiling import TileShape, Tiling
+from dustgen.synthesis.sphere.tiling import TileShape, Tiling, covering, tile_frames
 
 CPU = torch.device("cpu")
 HARMONICS = ChannelHarmonics(120, 3, ((1, 2),))
@@ -22,6 +24,10 @@ ELL = np.arange(121)
 def sky(seed, spectrum):
     white = HARMONICS.white(torch.Generator().manual_seed(seed))
     return HARMONICS.filtered(white, spectrum * (ELL > 1))
+
+
+def turned_tiling(shape, seed):
+    return Tiling(shape, tile_frames(shape) @ Rotation.random(random_state=seed).as_matrix().T, CPU)
 
 
 def tiles_of(alm, tiling):
@@ -45,16 +51,16 @@ def test_maps_and_spectra_are_healpys():
 @pytest.mark.parametrize("nside", [32, 45, 64, 100, 128, 300, 512, 2048])
 def test_tiles_cover_the_sphere(nside):
     shape = TileShape(tile_side(1.21 / nside), 1.21 / nside)
-    tiling = Tiling(shape, Rotation.random(random_state=nside).as_matrix(), CPU)
+    tiling = turned_tiling(shape, nside)
     points = torch.randn(3000, 3, generator=torch.Generator().manual_seed(0))
     points /= points.norm(dim=1, keepdim=True)
-    assert sum(tiling._window(points, frame) for frame in tiling.frames).min() > 0.3
+    assert sum(shape.window(points, frame) for frame in tiling.frames).min() > 0.3
     assert len(tiling) * shape.side**2 < 2.6 * 12 * nside**2
 
 
 def test_tiles_add_up_to_the_sky_that_they_were_cut_from():
     alm, shape = sky(1, np.ones(121)), TileShape(64, 0.02)
-    tiling = Tiling(shape, Rotation.random(random_state=0).as_matrix(), CPU)
+    tiling = turned_tiling(shape, 0)
     inner = (..., *shape.inner)
     angles, phases = tiling.places
     shares = torch.stack([tiling.share(index) for index in range(len(tiling))])
@@ -70,17 +76,23 @@ def test_e_and_b_of_a_tile_are_those_of_the_sphere(mode):
     alm = sky(2, np.exp(-(((ELL - 70) / 20) ** 2)))
     alm[1:] = 0
     alm[mode] = alm[0]
-    tiling = Tiling(TileShape(64, 0.015), Rotation.random(random_state=1).as_matrix(), CPU)
+    tiling = turned_tiling(TileShape(64, 0.015), 1)
     t, q, u = torch.tensor(tiles_of(alm, tiling))
     t, found = (x[:, 16:-16, 16:-16].flatten() for x in (t, qu_to_eb(q, u)[mode - 1]))
     assert np.corrcoef(t, found)[0, 1] > 0.98
 
 
-def test_a_footprint_keeps_only_the_tiles_that_touch_it():
-    shape = TileShape(256, 1.21 / 2048)
-    whole = Tiling(shape, np.eye(3), CPU)
-    cap = Tiling(shape, np.eye(3), CPU, lambda points: points[..., 0] > 0.8)
-    assert 0.1 < len(cap) / len(whole) < 0.15
+@pytest.mark.parametrize("radius", [0.001, 0.2, 0.65])
+def test_a_footprint_is_covered_by_few_tiles(radius):
+    shape, turn = TileShape(256, 1.21 / 2048), Rotation.random(random_state=2).as_matrix()
+    inside = np.zeros(12 * 64**2, bool)
+    inside[hp.query_disc(64, hp.pix2vec(64, 20000), radius)] = True
+    region = Region(Healpix(64), inside, turn)
+    frames = covering(shape, tile_frames(shape), region.points(shape.ramp / 3))
+    points = np.transpose(hp.pix2vec(64, np.flatnonzero(inside))) @ turn
+    assert region(points).all()
+    assert shape.window(torch.tensor(points), torch.tensor(frames)).sum(0).min() > 0.3
+    assert len(frames) <= 2 + 1.3 * inside.mean() * len(tile_frames(shape)) + 20 * radius
 
 
 def test_a_tile_is_made_periodic_with_its_variance():
@@ -120,9 +132,20 @@ def test_corrections_give_the_wanted_bandpowers_by_healpy(masked):
     power = np.array([[1.3], [0.8], [0.5]]) / (ELL + 5) ** 2 * ((ELL + 1) / 60) ** 0.3
     correlations = np.array([[1], [0.4], [-0.1]]) * np.ones(121)
     weights = np.broadcast_to(HARMONICS.angles[0] < 2.2, HARMONICS.grid).astype(np.float32)
-    alm += corrections(alm, HARMONICS, (power, correlations), 110, weights if masked else None)
+    wanted = Wanted(power, correlations)
+    alm += corrections(alm, HARMONICS, wanted, 110, weights if masked else None, [])[1]
     tt, ee, bb, te, _, tb = hp.alm2cl(alm.astype(complex))[:, 40:110]
     ratios = (np.array([tt, ee, bb]) / power[:, 40:110]).mean(1)
     assert ratios == pytest.approx(1, abs=0.04)
     assert (te / np.sqrt(tt * ee)).mean() == pytest.approx(0.4, abs=0.03)
     assert (tb / np.sqrt(tt * bb)).mean() == pytest.approx(-0.1, abs=0.03)
+
+
+def test_the_level_of_an_exponential_is_set_by_a_factor_and_its_chance_shape_is_kept():
+    alm, power = sky(4, 1 / (ELL + 5)), 1.3 / (ELL + 5) ** 2 * np.ones((3, 1))
+    wanted = Wanted(power, np.array([[1], [0], [0]]) * np.ones(121), np.ones((3, 121)))
+    factors, change = corrections(alm, HARMONICS, wanted, 110, None, [0, 1, 2])
+    assert factors**2 == pytest.approx(1.3, rel=0.03)
+    assert np.linalg.norm(change[0, HARMONICS.ell > 50]) < 0.01 * np.linalg.norm(
+        alm[0, HARMONICS.ell > 50]
+    )

@@ -7,7 +7,7 @@ Whole maps lie on a Gauss-Legendre grid (channel, ring, longitude), whose quadra
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,10 +41,10 @@ class ChannelHarmonics:
     pairs: tuple[tuple[int, int], ...] = ()
     grid_lmax: int = 0
 
-    @cached_property
+    @property
     def ell(self) -> np.ndarray:
         """The multipole of each coefficient."""
-        return harmonics.multipoles(self.lmax).astype(np.int32)
+        return _multipoles(self.lmax)
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -73,7 +73,7 @@ class ChannelHarmonics:
 
     def filtered(self, alm: np.ndarray, transfer: np.ndarray) -> np.ndarray:
         """Coefficients times a function of ℓ, (..., ℓ)."""
-        return alm * transfer.astype(np.float32)[..., self.ell]
+        return alm * transfer.astype(np.float32).take(self.ell, -1)
 
     def spectrum(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """The cross-spectrum C_ℓ of two rows of coefficients."""
@@ -168,11 +168,16 @@ class ChannelHarmonics:
         result: np.ndarray = np.empty((self.count, *shape), dtype)
         options = options | {"lmax": self.lmax, "nthreads": torch.get_num_threads()}
         for rows in self._fields():
-            done = transform(**{keyword: source[rows]}, spin=2 * (len(rows) - 1), **options)
-            result[rows] = done.reshape(len(rows), *shape)
+            field = source[rows]
+            done = transform(**{keyword: field}, spin=2 * (len(field) - 1), **options)
+            result[rows] = done.reshape(len(field), *shape)
         return result
 
-    def _fields(self) -> Iterator[list[int]]:
+    def _fields(self) -> Iterator[slice | list[int]]:
+        """The rows of each, as slices where that saves a copy."""
         polarised = {channel for pair in self.pairs for channel in pair}
-        yield from ([channel] for channel in range(self.count) if channel not in polarised)
-        yield from map(list, self.pairs)
+        yield from (slice(row, row + 1) for row in range(self.count) if row not in polarised)
+        yield from (slice(q, u + 1) if u == q + 1 else [q, u] for q, u in self.pairs)
+
+
+_multipoles = lru_cache(maxsize=8)(harmonics.multipoles)

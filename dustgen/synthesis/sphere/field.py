@@ -72,26 +72,28 @@ class FieldCoupling:
         coupling = FieldCoupling(self.intensity, self.pairs, alignment, tuple(slopes), cosine)
         return coupling, small
 
-    def aligned(self, sky: np.ndarray, harmonics: ChannelHarmonics, lowest: int) -> "FieldCoupling":
-        """With α changed by what a sky on the grid lacks of `local_alignment`, beyond some ℓ.
+    def cosine(self, sky: np.ndarray, harmonics: ChannelHarmonics, window: np.ndarray) -> float:
+        """⟨cos 2θ⟩ on the ridges that a sky on the grid has under a window in ℓ."""
+        scalar, ell = replace(harmonics, count=1, pairs=()), np.arange(harmonics.lmax + 1)
+        alm = scalar.filtered(scalar.from_grid(sky[[self.intensity]]), ell**WHITENING * window)
+        with_shear = replace(harmonics, count=3, pairs=((1, 2),))
+        ridges, q, u = with_shear.to_grid(np.concatenate([alm, alm, 0 * alm]))
+        first, second = self.pairs[0]
+        cosines = np.cos(np.angle((q + 1j * u) * (sky[first] - 1j * sky[second])))
+        on_ridges = ridges > np.sqrt(harmonics.mean(ridges**2))
+        return float(harmonics.mean(cosines * on_ridges) / (harmonics.mean(on_ridges) + 1e-20))
+
+    def aligned(
+        self, sky: np.ndarray, harmonics: ChannelHarmonics, window: np.ndarray
+    ) -> "FieldCoupling":
+        """With α changed by what that `cosine` lacks of `local_alignment`.
 
         An example's ridges follow its small-scale field too, which a template may leave weak.
         """
         if self.intensity is None:
             return self
-        scalar, ell = replace(harmonics, count=1, pairs=()), np.arange(harmonics.lmax + 1)
-        alm = scalar.filtered(
-            scalar.from_grid(sky[[self.intensity]]), ell**WHITENING * (ell > lowest)
-        )
-        ridges, q, u = replace(harmonics, count=3, pairs=((1, 2),)).to_grid(
-            np.concatenate([alm, alm, 0 * alm])
-        )
-        first, second = self.pairs[0]
-        cosines = np.cos(np.angle((q + 1j * u) * (sky[first] - 1j * sky[second])))
-        on_ridges = ridges > np.sqrt(harmonics.mean(ridges**2))
-        found = harmonics.mean(cosines * on_ridges) / (harmonics.mean(on_ridges) + 1e-20)
-        real = self.alignment.real + (self.local_alignment - found) / RESPONSE
-        real = np.clip(real, -MOST_ALIGNED, MOST_ALIGNED)
+        lack = self.local_alignment - self.cosine(sky, harmonics, window)
+        real = np.clip(self.alignment.real + lack / RESPONSE, -MOST_ALIGNED, MOST_ALIGNED)
         return replace(self, alignment=complex(real, self.alignment.imag))
 
     def applied(

@@ -1,7 +1,7 @@
 """The pixels on which a sky is laid: HEALPix, or an image in any projection."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -55,13 +55,29 @@ def frame_of_grid(maps: Maps) -> str | None:
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """A part of the sphere, which is called with unit vectors (..., 3) to say if they lie in it."""
+    """A part of the sphere, which is called with unit vectors (..., 3) to say if they lie in it.
+
+    Attributes
+    ----------
+    sphere, inside
+        Its pixels.
+    rotation
+        The matrix from the frame of the unit vectors to that of the pixels.
+    """
 
     sphere: Healpix
     inside: np.ndarray
+    rotation: np.ndarray = field(default_factory=lambda: np.eye(3))
 
     def __call__(self, points: np.ndarray) -> np.ndarray:
-        return self.inside[pixel_at(self.sphere, np.moveaxis(points, -1, 0))]
+        return self.inside[pixel_at(self.sphere, np.moveaxis(points @ self.rotation.T, -1, 0))]
+
+    def points(self, spacing: float) -> np.ndarray:
+        """Unit vectors (point, 3) all over it, which are about so many radians apart."""
+        centres = pixel_centres(self.sphere, np.flatnonzero(self.inside))
+        cells = Healpix(2 ** max(0, math.ceil(-math.log2(spacing))))
+        first_in_cell = np.unique(pixel_at(cells, centres), return_index=True)[1]
+        return centres.T[first_in_cell] @ self.rotation
 
 
 @dataclass(frozen=True, eq=False)

@@ -87,8 +87,10 @@ def _zones(brightness: np.ndarray | None, harmonics: ChannelHarmonics) -> np.nda
     """Smooth windows (zone, ring, longitude) that sum to 1, from the faintest sky upwards."""
     if brightness is None:
         return np.ones((1, *harmonics.grid), np.float32)
-    areas = np.broadcast_to(harmonics.areas, brightness.shape)[::2, ::2]
-    knots = np.quantile(brightness[::2, ::2], ZONES, weights=areas, method="inverted_cdf")
+    # Rings are picked at even steps of cos θ, so that each pixel stands for the same area.
+    heights = np.cumsum(harmonics.areas) * harmonics.grid[1]
+    rings = np.searchsorted(heights, (np.arange(len(heights)) + 0.5) / len(heights))
+    knots = np.quantile(brightness[rings, ::4], ZONES)
     place = np.interp(brightness, knots, range(len(ZONES))).astype(np.float32)
     distance = abs(place - np.arange(len(ZONES), dtype=np.float32)[:, None, None]).clip(0, 1)
     return np.cos(math.pi / 2 * np.sin(math.pi / 2 * distance) ** 2) ** 2

@@ -16,10 +16,8 @@ from dustgen.synthesis.sphere.channel_harmonics import ChannelHarmonics
 from dustgen.synthesis.sphere.field import FieldCoupling
 from dustgen.synthesis.sphere.resolution import FWHM, gaussian
 
-HALO = ((0.7, 1.0), (2.5, 0.5))
-"""A correction rings under Gaussians of these σ, in wavelengths, and these weights."""
-CAUTIONS = (1,) * 8 + (0.5, 0.5)
-"""For each pass that puts the large scales right, how much it spares the sky under that halo."""
+PASSES, BLUR = 10, 3.5
+"""Of `restored`, and the σ of its beam times the join. That beam has all but ended at the join."""
 MOST_CHANGE = 2.0
 """One pass at most halves or doubles I."""
 RINGS_AT_ONCE = 128
@@ -82,46 +80,40 @@ class LocalMaps:
 
 def restored(
     sky: np.ndarray,
-    large: np.ndarray,
     wanted: np.ndarray,
-    window: np.ndarray,
+    joins: np.ndarray,
+    is_kept: np.ndarray,
     local: LocalMaps,
     harmonics: ChannelHarmonics,
 ) -> np.ndarray:
     """Local maps whose I, Q and U have some large scales. Texture in log I raises the mean of I.
 
+    Each pass multiplies I by what is wanted over what there is, both under a Gaussian beam. Any
+    sharper window would spread rings around a bright source.
+
     Parameters
     ----------
-    sky, large
-        The result of `textured`, and the large scales that it was given.
-    wanted, window
-        The coefficients of scaled I, Q and U, and how far each is to be imposed, (field, ℓ).
+    sky
+        The result of `textured`.
+    wanted
+        The coefficients (field, ℓm) of scaled I, Q and U.
+    joins, is_kept
+        For each field: the multipole where they end, and whether they are to be imposed.
     local, harmonics
         The meaning of the maps, and transforms between these coefficients and the sky's grid.
     """
-    sky = sky.copy()
+    sky, scalars = sky.copy(), replace(harmonics, pairs=())
     logarithms = [row for row, stretch in enumerate(local.stretches) if stretch.kind == "log"]
-    slopes = local.slopes(large)
-    # A correction to something bright rings into the faint sky around it, which so yields less.
-    scalars, ell = replace(harmonics, pairs=()), np.arange(harmonics.lmax + 1)
-    wavelengths = 2 * math.pi / window.sum(1).clip(1)
-    halos = [sum(share * gaussian(ell, width * x) for width, share in HALO) for x in wavelengths]
-    halo = scalars.to_grid(scalars.filtered(scalars.from_grid(slopes), np.stack(halos)))
-    for caution in CAUTIONS:
-        residual = harmonics.filtered(wanted - harmonics.from_grid(local.physical(sky)), window)
-        now = local.slopes(sky)
-        change = harmonics.to_grid(residual) / np.maximum(
-            np.maximum(slopes, now / 1.3), caution * halo
-        )
+    beams = gaussian(np.arange(harmonics.lmax + 1), BLUR / joins[:, None])
+    for _ in range(PASSES):
+        slopes = local.slopes(sky)
+        around = scalars.to_grid(scalars.filtered(scalars.from_grid(slopes), beams))
+        lack = wanted - harmonics.from_grid(local.physical(sky))
+        change = harmonics.to_grid(harmonics.filtered(lack, beams * is_kept[:, None]))
+        change /= np.maximum(around, slopes / 30)
         change[logarithms] = np.log((1 + change[logarithms]).clip(1 / MOST_CHANGE, MOST_CHANGE))
         sky += change
     return sky
-
-
-def falling(ell: np.ndarray, start: np.ndarray | float, end: np.ndarray | float) -> np.ndarray:
-    """A window that falls smoothly from 1 at one multipole to 0 at another."""
-    x = ((ell - start) / (end - start)).clip(0, 1)
-    return np.where(x < 1, np.cos(math.pi / 2 * np.sin(math.pi / 2 * x) ** 2), 0)
 
 
 def inpainted(

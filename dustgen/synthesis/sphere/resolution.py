@@ -77,6 +77,12 @@ def gaussian(ell: np.ndarray, sigma: float | np.ndarray) -> np.ndarray:
     return np.exp(-ell * (ell + 1.0) * sigma**2 / 2)
 
 
+def falling(ell: np.ndarray, start: np.ndarray | float, end: np.ndarray | float) -> np.ndarray:
+    """A window that falls smoothly from 1 at one multipole to 0 at another."""
+    x = ((ell - start) / (end - start)).clip(0, 1)
+    return np.where(x < 1, np.cos(math.pi / 2 * np.sin(math.pi / 2 * x) ** 2), 0)
+
+
 def pixel_beam(nside: int) -> float:
     """The FWHM in arcmin of the Gaussian that smooths as a mean over a pixel does."""
     return FWHM * Healpix(nside).pixel_size / math.sqrt(12)

@@ -24,13 +24,15 @@ from dustgen.synthesis.sphere.sky import LEAST_NSIDE, SkySampler
 from dustgen.synthesis.sphere.sweeps import tile_side
 from dustgen.synthesis.sphere.template import TemplateSampler
 from dustgen.synthesis.sphere.tile_model import HIGHEST, stokes_names
+from dustgen.synthesis.sphere.tiling import TileShape
 from dustgen.version import __version__
 
-TILED = 2.0
-"""The pixels of all tiles, for each pixel of the sphere."""
-STARTING_STEPS, SWEEPING_STEPS = 2, 6
-"""The iterations that take as long as the start of every tile, and as the cutting and joining of
-those in the footprint."""
+RIM = 1.1
+"""An area of n² tiles needs about (n + RIM)² of them."""
+SWEEPING_STEPS = 2.2
+"""The iterations that take as long as starting a tile, and cutting and joining it in each sweep."""
+TRANSFORM_SECONDS = (5e-7, 3e-10)
+"""For each pixel of each channel, the harmonic transforms take the first + nside × the second."""
 BYTES_PER_PIXEL = (80, 45)
 """The peak memory for each pixel of the sphere: that of the tiling, and that of each channel."""
 BYTES_PER_IMAGE_PIXEL = 120
@@ -116,7 +118,7 @@ class Skies:
         is_turned = stokes_names(fields) != fields
         template = ""
         if self.template is not None and isinstance(self.sampler, TemplateSampler):
-            template = self.sampler.describe()
+            template = str(self.sampler.scales)
         rows = [
             ("model", f"{settings.model}, {descent}"),
             ("sky", str(self.grid)),
@@ -147,7 +149,7 @@ class Skies:
         text = f"the model {premise}spans ℓ = {lowest:.0f} to {highest:.0f}"
         outer = OUTER_MULTIPOLE
         if self.template is not None and isinstance(self.sampler, TemplateSampler):
-            joins = [one.join for one in self.sampler.resolutions.values()]
+            joins = [one.join for one in self.sampler.scales.resolutions.values()]
             outer = min(joins) if len(joins) == len(self.example.fields) else outer
         continued = []
         finer, coarser = math.log2(2 * nside / highest), math.log2(lowest / outer)
@@ -192,15 +194,12 @@ def sky_cost(
     """The time and the host's memory for one sky, of which some fraction is wanted."""
     channels, nside = math.prod(example.sizes[1:3]), max(grid.nside, LEAST_NSIDE)
     pixel = HIGHEST / (2 * nside)
-    side, steps = tile_side(pixel), settings.iterations or 0
-    tile = cost.estimate(settings.model, channels, (side, side), 0, device)
-    # A disc of that area needs the tiles within half a side of its rim too.
-    radius = math.acos(1 - 2 * fraction) + side * pixel / 2
-    share = (1 - math.cos(min(radius, math.pi))) / 2
-    pixels = 12 * nside**2
+    shape, pixels = TileShape(tile_side(pixel), pixel), 12 * nside**2
+    tile = cost.estimate(settings.model, channels, (shape.side, shape.side), 0, device)
+    tiles = (math.sqrt(4 * math.pi * fraction) / shape.spacing + RIM) ** 2
     # The estimate for no iterations is that of two steps.
-    step = tile.seconds / 2 * TILED * pixels / side**2
-    seconds = step * (STARTING_STEPS + share * (SWEEPING_STEPS + steps))
+    seconds = tiles * tile.seconds / 2 * (SWEEPING_STEPS + (settings.iterations or 0))
+    seconds += channels * pixels * (TRANSFORM_SECONDS[0] + nside * TRANSFORM_SECONDS[1])
 
     memory = pixels * (BYTES_PER_PIXEL[0] + channels * BYTES_PER_PIXEL[1])
     if not grid.pixels.healpix:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,7 +17,8 @@ from dustgen.synthesis.settings import ModelSettings
 from dustgen.synthesis.sphere.bandpowers import Bandpowers, corrections
 from dustgen.synthesis.sphere.channel_harmonics import ChannelHarmonics
 from dustgen.synthesis.sphere.field import directions
-from dustgen.synthesis.sphere.sweeps import Footprint, SkyTexture, tile_side
+from dustgen.synthesis.sphere.grids import Region
+from dustgen.synthesis.sphere.sweeps import SkyTexture, tile_side
 from dustgen.synthesis.sphere.tile_model import HIGHEST, fit_tiles
 from dustgen.synthesis.sphere.tiling import TileShape
 
@@ -42,7 +45,7 @@ class SkySampler:
     """
 
     def __init__(
-        self, flat: Fit, settings: ModelSettings, nside: int, footprint: Footprint | None = None
+        self, flat: Fit, settings: ModelSettings, nside: int, footprint: Region | None = None
     ) -> None:
         self.settings, self.footprint = settings, footprint
         self.highest = 2 * max(nside, LEAST_NSIDE)
@@ -62,11 +65,15 @@ class SkySampler:
         harmonics, coupling = self.harmonics, self.model.coupling
         alm, losses = self.texture.draw(seed, number, part_of(progress, 0, 1, 0.95))
         high_pass = self.model.high_pass(np.arange(harmonics.lmax + 1) * self.texture.shape.pixel)
-        channels = harmonics.to_grid(harmonics.filtered(alm, 1 - high_pass))
+        low = replace(
+            harmonics, lmax=int(np.sum(high_pass < 1 - 1e-6)) - 1, grid_lmax=harmonics.lmax
+        )
+        channels = low.to_grid(low.filtered(low.resized(alm, harmonics), 1 - high_pass))
         self._add_means(channels, generator(seed, number, SKY, FIELD), harmonics)
         q, u = coupling.pairs[0] if coupling.pairs else (0, 0)
-        p = channels[q] + 1j * channels[u]
-        channels += coupling.applied(harmonics.filtered(alm, high_pass), p, harmonics)
+        alm = harmonics.filtered(alm, high_pass)
+        channels += coupling.applied(alm, channels[q] + 1j * channels[u], harmonics)
+        del alm
 
         is_natural = self.settings.scatter == "natural"
         self._match(channels, generator(seed, number, SKY, SPECTRA) if is_natural else None)
@@ -92,10 +99,11 @@ class SkySampler:
         means, pairs = self.model.means[0], self.model.coupling.pairs
         if not pairs:
             return
-        field = ChannelHarmonics(harmonics.lmax, 2, ((0, 1),))
-        ell = np.arange(field.lmax + 1)
         fundamental = math.exp(self.model.spectra.log_k[0]) / self.flat_pixel
-        spectrum = np.exp(-((ell / max(fundamental / 2, 3)) ** 2)) / np.maximum(ell, 1)
+        width = max(fundamental / 2, 3)
+        field = ChannelHarmonics(min(int(3 * width), harmonics.lmax), 2, ((0, 1),), harmonics.lmax)
+        ell = np.arange(field.lmax + 1)
+        spectrum = np.exp(-((ell / width) ** 2)) / np.maximum(ell, 1)
         q, u = field.to_grid(field.filtered(field.white(stream), spectrum))
         direction = directions(q + 1j * u, field)
         direction /= math.sqrt(field.mean(abs(direction) ** 2))
@@ -105,35 +113,37 @@ class SkySampler:
             channels[u_row] += mean.imag
 
     def _match(self, channels: np.ndarray, stream: torch.Generator | None) -> None:
-        """Give channels on the grid the model's mean brightness and bandpowers, in place."""
-        transform, fields = self.transform, self.bandpowers.fields
-        weights = self._weights()
+        """Give channels on the grid the model's brightness and bandpowers, in place."""
+        transform, fields, weights = self.transform, self.bandpowers.fields, self._weights
+        polarisation = transform.polarisation
+        pair = [fields.index(field) for field in polarisation.pair if field in fields]
+        pairs = ((pair[0], pair[1]),) if len(pair) == 2 else ()
+        harmonics = ChannelHarmonics(self.harmonics.lmax, len(fields), pairs)
+        share = 1 if weights is None else harmonics.mean(weights)
         flat = channels.reshape(len(channels), 1, -1)
         maps = np.empty((len(fields), *channels.shape[1:]), np.float32)
         self._each_part(flat, maps, lambda scaled, _: scaled[0, 0, fields], result=maps)
 
         # Larger or fewer scales than the example's change the mean of an exponential.
-        gains = np.ones(len(fields), np.float32)
-        for row, field in enumerate(fields):
-            if transform.stretches.is_log[0, field]:
-                gains[row] = self.model.means[1][field] / self.harmonics.mean(maps[row])
-        polarisation = transform.polarisation
-        pair = tuple(fields.index(field) for field in polarisation.pair if field in fields)
-        if polarisation.has_fractions and polarisation.intensity in fields:
-            gains[list(pair)] = gains[fields.index(polarisation.intensity or 0)]
-        maps *= gains[:, None, None]
+        logarithms = np.flatnonzero(transform.stretches.is_log[0, fields]).tolist()
+        brightened: list[int] = []
+        for row in logarithms:
+            is_intensity = polarisation.has_fractions and fields[row] == polarisation.intensity
+            rows = [row, *pair] if is_intensity else [row]
+            mean = harmonics.mean(maps[row] if weights is None else maps[row] * weights) / share
+            maps[rows] *= self.model.means[1][fields[row]] / mean
+            brightened = brightened if row else rows
 
-        pairs = ((pair[0], pair[1]),) if len(pair) == 2 else ()
-        harmonics = ChannelHarmonics(self.harmonics.lmax, len(fields), pairs)
-        area = 4 * math.pi * (1 if weights is None else harmonics.mean(weights))
-        ell = np.arange(harmonics.lmax + 1)
-        power, correlations = self.bandpowers.drawn(ell, self.flat_pixel, stream, area)
-        wanted = power / transform.units[0, fields, None] ** 2, correlations
-        alm = corrections(harmonics.from_grid(maps), harmonics, wanted, self.highest, weights)
+        ell, area = np.arange(harmonics.lmax + 1), 4 * math.pi * share
+        wanted = self.bandpowers.drawn(ell, self.flat_pixel, stream, area)
+        wanted = wanted._replace(power=wanted.power / transform.units[0, fields, None] ** 2)
+        factors, alm = corrections(
+            harmonics.from_grid(maps), harmonics, wanted, self.highest, weights, brightened
+        )
+        maps *= factors[:, None, None]
         changes = harmonics.to_grid(alm)
-        for row, field in enumerate(fields):
-            if transform.stretches.is_log[0, field]:
-                np.maximum(changes[row], -maps[row] / 2, out=changes[row])
+        for row in logarithms:
+            np.maximum(changes[row], -maps[row] / 2, out=changes[row])
         maps += changes
 
         def moved(scaled: Tensor, matched: Tensor) -> Tensor:
@@ -160,6 +170,7 @@ class SkySampler:
             )
             result[..., part] = function(self.transform.inverse(values[None]), rest).cpu().numpy()
 
+    @cached_property
     def _weights(self) -> np.ndarray | None:
         """The footprint on the grid."""
         if self.footprint is None:

@@ -18,8 +18,10 @@ from dustgen.synthesis import cost
 from dustgen.synthesis.sampler import Sampler
 from dustgen.synthesis.settings import ModelSettings
 from dustgen.synthesis.sphere.channel_harmonics import ChannelHarmonics
+from dustgen.synthesis.sphere.grids import Region
+from dustgen.synthesis.sphere.resolution import falling
 from dustgen.synthesis.sphere.tile_model import HIGHEST, TileModel
-from dustgen.synthesis.sphere.tiling import TileShape, Tiling
+from dustgen.synthesis.sphere.tiling import TileShape, Tiling, covering, tile_frames
 from dustgen.synthesis.statistics import Named
 from dustgen.synthesis.target import GAIN, displaced, stacked
 
@@ -37,11 +39,10 @@ RESAMPLES, PATCH = 12, 0.7
 mixture changes, as a share of the tile model's."""
 SMALLEST_SPHERE = 64
 """A coarser level of tiles is drawn if it has at least this many pixels in a radian, over π."""
-TEXTURE, TURNS, STARTS, WAVES, GAUSSIAN = 2, 0, 1, 2, 3
+TRIALS = 16
+"""Under a footprint, a sweep takes the one of so many turns that needs the fewest tiles."""
+TEXTURE, TURNS, STARTS, WAVES, GAUSSIAN, ELSEWHERE = 2, 0, 1, 2, 3, 4
 """The random stream of a sky's texture, and its parts."""
-
-Footprint = Callable[[np.ndarray], np.ndarray]
-"""Says which unit vectors (..., 3) are needed."""
 
 
 class SkyTexture:
@@ -56,7 +57,7 @@ class SkyTexture:
     flat_pixel
         The width of the flat model's pixels, in radians.
     footprint
-        Elsewhere the texture stays as it starts.
+        Only this part is refined. Far from it, the texture is Gaussian.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class SkyTexture:
         settings: ModelSettings,
         shape: TileShape,
         flat_pixel: float,
-        footprint: Footprint | None = None,
+        footprint: Region | None = None,
     ) -> None:
         self.model, self.settings, self.shape = model, settings, shape
         self.flat_pixel, self.footprint, self.device = flat_pixel, footprint, model.transform.device
@@ -79,7 +80,7 @@ class SkyTexture:
         self.coarser = None
         if math.pi / wider >= SMALLEST_SPHERE and wider > 1.5 * shape.pixel:
             coarse = TileShape(min(shape.side, tile_side(wider)), wider)
-            self.coarser = SkyTexture(model, settings, coarse, flat_pixel)
+            self.coarser = SkyTexture(model, settings, coarse, flat_pixel, footprint)
 
     def draw(
         self, seed: int, number: int, progress: Progress | None = None
@@ -94,21 +95,56 @@ class SkyTexture:
         if self.coarser:
             large = harmonics.resized(self.coarser.draw(seed, number)[0], self.coarser.harmonics)
         else:
-            white = self.model.mixture @ harmonics.white(generator(*key, GAUSSIAN))
-            large = harmonics.filtered(white, wanted)
-        rest = np.sqrt(1 - self.model.high_pass(ell * self.shape.pixel) ** 2) * (ell > 0)
-        return harmonics.filtered(fine, shaping * (ell > 0)) + harmonics.filtered(
-            large, rest
-        ), losses
+            large = self._gaussian(wanted, generator(*key, GAUSSIAN))
+        rest = np.sqrt(1 - self.model.high_pass(ell * self.shape.pixel) ** 2)
+        alm = harmonics.filtered(fine, shaping * (ell > 0))
+        alm += harmonics.filtered(large, rest * (ell > 0))
+        return alm, losses
+
+    def tilings(self, key: tuple[int, ...]) -> Iterator[Tiling]:
+        """The tiles of the start, and those of each sweep."""
+        shape, stream = self.shape, generator(*key, TURNS)
+
+        def turned(count: int) -> np.ndarray:
+            quaternions = torch.randn(count, 4, generator=stream).double().numpy()
+            return tile_frames(shape) @ Rotation.from_quat(quaternions).inv().as_matrix()[:, None]
+
+        start, *sweeps = turned(1 + SWEEPS)
+        if self.footprint is not None:
+            needed = self.footprint.points(shape.ramp / 3)
+            sweeps = [
+                min((covering(shape, frames, needed) for frames in turned(TRIALS)), key=len)
+                for _ in sweeps
+            ]
+            swept = Tiling(shape, np.concatenate(sweeps), self.device)
+            start = covering(shape, start, swept.points(shape.side // 8))
+        return (Tiling(shape, frames, self.device) for frames in (start, *sweeps))
+
+    def _gaussian(self, amplitudes: np.ndarray, stream: torch.Generator) -> np.ndarray:
+        return self.harmonics.filtered(
+            self.model.mixture @ self.harmonics.white(stream), amplitudes
+        )
 
     def _swept(
         self, key: tuple[int, ...], progress: Progress | None
     ) -> tuple[np.ndarray, list[float]]:
-        """The scales that tiles hold. They start as independent flat starts, cross-faded."""
-        quaternions = torch.randn(SWEEPS + 1, 4, generator=generator(*key, TURNS)).double()
-        first, *turns = Rotation.from_quat(quaternions.numpy()).as_matrix()
-        targets = self._targets(key)
-        tiling = Tiling(self.shape, first, self.device)
+        """The scales that tiles hold."""
+        targets, tilings = self._targets(key), self.tilings(key)
+        alm = self._started(next(tilings), targets, key)
+        if not self.settings.iterations:
+            return alm, [math.nan, math.nan]
+        losses: list[list[list[float]]] = [[] for _ in SHARES]
+        for sweep, tiling in enumerate(tilings):
+            iterations = max(1, round(self.settings.iterations * SHARES[sweep]))
+            report = part_of(progress, sweep, SWEEPS)
+            changes = self._changes(alm, tiling, targets, iterations, losses[sweep], report)
+            alm += self._gathered(tiling, changes, share_power=OVERLAP)
+        return alm, [float(np.mean(losses[0], 0)[0]), float(np.mean(losses[-1], 0)[1])]
+
+    def _started(
+        self, tiling: Tiling, targets: Callable[[Tensor], Named], key: tuple[int, ...]
+    ) -> np.ndarray:
+        """Independent flat starts, cross-faded, and a Gaussian field where there are no tiles."""
 
         def starts() -> Iterator[Tensor]:
             for batch in self._batches(tiling):
@@ -116,18 +152,14 @@ class SkyTexture:
                 yield from self.sampler.start_of(streams, targets(tiling.frames[batch]))
 
         alm = self._gathered(tiling, starts(), share_power=0.5)
-        total = self.settings.iterations or 0
-        losses: list[list[list[float]]] = []
-        for sweep, turn in enumerate(turns if total else ()):
-            iterations = max(1, round(total * SHARES[sweep]))
-            tiling = Tiling(self.shape, turn, self.device, self.footprint)
-            report = part_of(progress, sweep, SWEEPS)
-            losses.append([])
-            changes = self._changes(alm, tiling, targets, iterations, losses[-1], report)
-            alm += self._gathered(tiling, changes, share_power=OVERLAP)
-        if not losses:
-            return alm, [math.nan, math.nan]
-        return alm, [float(np.mean(losses[0], 0)[0]), float(np.mean(losses[-1], 0)[1])]
+        if len(tiling) == len(tile_frames(self.shape)):
+            return alm
+        ell, pixel = np.arange(self.harmonics.lmax + 1), self.shape.pixel
+        window = self.model.high_pass(ell * pixel) * falling(ell * pixel, HIGHEST, math.pi)
+        amplitudes = window * self.model.spectra.at(ell, pixel / self.model.zoom)
+        elsewhere = self._gaussian(amplitudes, generator(*key, ELSEWHERE))
+        under_tiles = self._gathered(tiling, self._cut(elsewhere, tiling), share_power=1)
+        return alm + elsewhere - under_tiles
 
     def _changes(
         self,
@@ -139,30 +171,34 @@ class SkyTexture:
         progress: Progress | None,
     ) -> Iterator[Tensor]:
         """What some steps add to each tile. Its loss before and after them is put in `losses`."""
-        angles, phases = tiling.places
-        tiles = self.harmonics.to_points(alm, angles)
-        self.harmonics.turn(tiles, phases)
-        magnified = (tiling.stretch**ROUGHNESS).float()
+        tiles = self._cut(alm, tiling)
         for batch in self._batches(tiling):
-            cut = torch.from_numpy(tiles[:, batch]).to(self.device).transpose(0, 1)
-            start = self.shape.periodic(cut * magnified)
+            start = torch.stack([next(tiles) for _ in batch])
             report = part_of(progress, batch[0], len(tiling), len(batch))
             target = targets(tiling.frames[batch])
             changes, loss = self.sampler.change(start, target, iterations, report)
             losses += loss.tolist()
             yield from changes
 
+    def _cut(self, alm: np.ndarray, tiling: Tiling) -> Iterator[Tensor]:
+        """The periodic tiles (channel, y, x) of some coefficients."""
+        angles, phases = tiling.places
+        magnified = (tiling.stretch**ROUGHNESS).float()
+        tiles = self.harmonics.to_points(alm, angles).swapaxes(0, 1)
+        for tile, phase in zip(tiles, phases, strict=True):
+            self.harmonics.turn(tile, phase)
+            yield self.shape.periodic(torch.from_numpy(tile).to(self.device) * magnified)
+
     def _gathered(self, tiling: Tiling, tiles: Iterator[Tensor], share_power: float) -> np.ndarray:
         """The coefficients of Σ share^power × tile, over periodic tiles (channel, y, x)."""
         inner = (..., *self.shape.inner)
         angles, phases = tiling.places
-        stretch = tiling.stretch[inner]
-        areas = (self.shape.pixel**2 * stretch ** -(2 + ROUGHNESS)).float()
+        areas = (self.shape.pixel**2 * tiling.stretch[inner] ** -(2 + ROUGHNESS)).float()
         values = np.empty((self.harmonics.count, *phases[inner].shape), np.float32)
         for index, tile in enumerate(tiles):
             weights = tiling.share(index) ** share_power * areas
             values[:, index] = (tile[inner] * weights).cpu().numpy()
-        self.harmonics.turn(values, phases[inner].conj())
+            self.harmonics.turn(values[:, index], phases[index][inner].conj())
         return self.harmonics.from_points(values, angles[(*inner, slice(None))])
 
     def _batches(self, tiling: Tiling) -> list[list[int]]:

@@ -5,7 +5,6 @@ phase. With x and y in radians and D = 1 + (x² + y²)/4, a pixel covers 1/D² o
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +15,9 @@ from torch import Tensor
 BLEND, RAMP = 1 / 10, 1 / 8
 """As shares of a tile's side: the strip in which its edges are joined, and that in which its window
 falls from 1 to 0."""
+LEAST_TOTAL, COVERED = 0.3, 0.5
+"""The windows of all tiles sum to more than the first everywhere. A tile is spared if those of the
+others sum to the second wherever the sky is needed."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,21 @@ class TileShape:
         return (self.side - self.blend) / 2 * self.pixel
 
     @property
+    def ramp(self) -> float:
+        """The angle over which the window falls."""
+        return RAMP * self.side * self.pixel
+
+    @property
+    def spacing(self) -> float:
+        """The angle between tiles that meet halfway down their ramps."""
+        return 4 * math.atan((self.reach - self.ramp / 2) / 2)
+
+    @property
+    def radius(self) -> float:
+        """The angle from the centre to a corner of the window."""
+        return 2 * math.atan(self.reach / math.sqrt(2))
+
+    @property
     def inner(self) -> tuple[slice, slice]:
         """The pixels under the window, both in a tile as it is cut and once it is periodic."""
         return slice(self.blend, self.side), slice(self.blend, self.side)
@@ -67,42 +84,31 @@ class TileShape:
             tiles = torch.cat([near * angles.sin() + far * angles.cos(), middle], -1).mT
         return tiles.contiguous()
 
-    def window(self, x: Tensor, y: Tensor) -> Tensor:
-        """1 in the middle of a tile, and falling smoothly to 0 at its reach."""
-        ramp = RAMP * self.side * self.pixel
-        along_x, along_y = (((self.reach - t.abs()) / ramp).clamp(0, 1) for t in (x, y))
+    def window(self, points: Tensor, frame: Tensor) -> Tensor:
+        """At unit vectors (..., 3): 1 in the middle of a tile, and falling smoothly to 0."""
+        x, y, z = (points @ frame.mT.to(points.dtype)).unbind(-1)
+        scale = 2 / (1 + z).clamp_min(1e-6)
+        along_x, along_y = (
+            ((self.reach - scale * t.abs()) / self.ramp).clamp(0, 1) for t in (x, y)
+        )
         return (along_x * along_y).square() * (3 - 2 * along_x) * (3 - 2 * along_y)
 
 
 class Tiling:
-    """Rows of tiles along the parallels of a turned sphere.
+    """Some tiles on the sphere.
 
     Parameters
     ----------
     shape
         Of each tile.
-    rotation
-        The matrix that turns the sphere.
-    device
-        Where to compute.
-    is_needed
-        Says which unit vectors (..., 3) matter. Tiles whose windows hold none are left out.
-
-    Attributes
-    ----------
     frames
         (tile, 3, 3): the unit vectors along x, along y and to the centre of each tile.
+    device
+        Where to compute.
     """
 
-    def __init__(
-        self,
-        shape: TileShape,
-        rotation: np.ndarray,
-        device: torch.device,
-        is_needed: Callable[[np.ndarray], np.ndarray] | None = None,
-    ) -> None:
-        self.shape, self.device = shape, device
-        self._all_frames = torch.tensor(tile_frames(shape) @ rotation.T, device=device)
+    def __init__(self, shape: TileShape, frames: np.ndarray, device: torch.device) -> None:
+        self.shape, self.frames = shape, torch.tensor(frames, device=device)
         x, y = shape.coordinates(device)
         self.stretch = 1 + (x**2 + y**2) / 4
         """D, for a tile as it is cut."""
@@ -110,12 +116,6 @@ class Tiling:
         # The direction on the sphere of a step along x.
         along_x = torch.stack([self.stretch - x * x / 2, -x * y / 2, -x], -1)
         self._along_x = along_x / self.stretch[..., None]
-
-        self.frames = self._all_frames
-        if is_needed is not None:
-            points = self._points[shape.inner][::4, ::4]
-            kept = [is_needed((points @ frame).cpu().numpy()).any() for frame in self.frames]
-            self.frames = self.frames[torch.tensor(kept, device=device)]
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -138,25 +138,41 @@ class Tiling:
             phases[index] = axis.conj().square().cpu().numpy()
         return angles, phases
 
-    def share(self, index: int) -> Tensor:
-        """The window of a tile on its inner pixels. Those of all tiles sum to 1 everywhere."""
-        frame = self.frames[index]
-        points = (self._points[self.shape.inner] @ frame).float()
-        corner = 2 * math.atan(self.shape.reach / math.sqrt(2))
-        is_near = self._all_frames[:, 2] @ frame[2] > math.cos(min(2 * corner, math.pi))
-        total = sum(self._window(points, other) for other in self._all_frames[is_near])
-        return (self._window(points, frame) / total).nan_to_num(0)
+    def points(self, step: int) -> np.ndarray:
+        """Unit vectors (point, 3) of one pixel in `step` along each axis, under every window."""
+        lattice = self._points[self.shape.inner][::step, ::step]
+        return (lattice.reshape(-1, 3) @ self.frames).reshape(-1, 3).cpu().numpy()
 
-    def _window(self, points: Tensor, frame: Tensor) -> Tensor:
-        x, y, z = (points @ frame.T.float()).unbind(-1)
-        scale = 2 / (1 + z).clamp_min(1e-6)
-        return self.shape.window(x * scale, y * scale)
+    def share(self, index: int) -> Tensor:
+        """The window of a tile on its inner pixels. Those of all tiles sum to 1 where they lie."""
+        shape, frame = self.shape, self.frames[index]
+        points = (self._points[shape.inner] @ frame).float()
+        is_near = self.frames[:, 2] @ frame[2] > math.cos(min(2 * shape.radius, math.pi))
+        total = sum(shape.window(points, other) for other in self.frames[is_near])
+        return shape.window(points, frame) / torch.as_tensor(total).clamp_min(LEAST_TOTAL)
+
+
+def covering(shape: TileShape, frames: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """A few of some `frames`, whose tiles cover unit vectors (point, 3)."""
+    windows, total = {}, np.zeros(len(points))
+    for index, frame in enumerate(frames):
+        near = np.flatnonzero(points @ frame[2] > math.cos(shape.radius))
+        if len(near):
+            window = shape.window(torch.from_numpy(points[near]), torch.from_numpy(frame)).numpy()
+            windows[index] = near[window > 0], window[window > 0]
+            total[near] += window
+    # The tiles that hold least are the first to go.
+    for index in sorted(windows, key=lambda index: windows[index][1].sum()):
+        under, window = windows[index]
+        if (total[under] - window >= COVERED).all():
+            total[under] -= window
+            del windows[index]
+    return frames[list(windows)]
 
 
 def tile_frames(shape: TileShape) -> np.ndarray:
-    """The `frames` of an unturned sphere, on which neighbours meet halfway down their ramps."""
-    half = shape.reach - RAMP * shape.side * shape.pixel / 2
-    spacing = 4 * math.atan(half / 2)
+    """The `frames` of rows of tiles along the parallels, which cover the sphere."""
+    spacing = shape.spacing
     gaps = math.ceil(math.pi / spacing)
     frames = []
     for colatitude in np.linspace(0, math.pi, gaps + 1):
