@@ -4,6 +4,8 @@ The skies are made with healpy from PySM's maps, and seen in 15 bands like LiteB
 need fgbuster are skipped without it.
 """
 
+from importlib.util import find_spec
+
 import healpy
 import numpy as np
 import pysm_skies as skies
@@ -42,6 +44,15 @@ def matched_alm(sky, window):
     extra = np.radians(np.sqrt(sky.beams.max() ** 2 - sky.beams**2) / 60)
     pairs = zip(sky.maps, extra, strict=True)
     return np.array([healpy.smoothalm(healpy.map2alm(x * window), fwhm) for x, fwhm in pairs])
+
+
+def widened(maps, beam, target):
+    """Q and U, after I, at a wider beam. The noise beyond ℓ = 3 nside is kept, under the last b_ℓ."""
+    nside = healpy.get_nside(maps)
+    window = healpy.gauss_beam(np.radians((target**2 - beam**2) ** 0.5 / 60), 3 * nside - 1, True)
+    window = window[:, 1]
+    alm = [healpy.almxfl(x, window - window[-1]) for x in healpy.map2alm(maps)]
+    return healpy.alm2map(np.array(alm), nside) + window[-1] * maps
 
 
 def harmonic_ilc(sky, mask):
@@ -130,6 +141,76 @@ def every_method(table, folder, nside, seeds, device):
         )
 
 
+def against_fgbuster(table, folder, nside, device):
+    """Shared indices in Q and U on a masked sphere, and the CMB that goes with them."""
+    if not find_spec("fgbuster"):
+        table.show("the parametric fit against fgbuster's", "skipped")
+        return
+    import fgbuster
+
+    laws = [fgbuster.CMB(), fgbuster.Dust(353.0), fgbuster.Synchrotron(30.0)]
+    mask = skies.galactic_mask(folder, nside)
+    options = {"components": "cmb,dust,synchrotron", "shared": list(skies.TRUTH), "device": device}
+
+    def fit(values, rms, regions=0):
+        """fgbuster's fit of maps (band, field, pixel), with NaN where they are masked."""
+        values, variance = np.nan_to_num(values, nan=healpy.UNSEEN), rms[:, :1, :1] ** 2
+        return fgbuster.weighted_comp_sep(
+            laws, {"frequency": skies.FREQS}, values, variance, regions
+        )
+
+    def apart(found, indices, pixels):
+        """The largest difference of the indices, in σ."""
+        ours, errors = (
+            np.array([maps[name].data[0, 0, 0, 0, pixels] for name in skies.TRUTH])
+            for maps in (found, found.errors)
+        )
+        return np.abs((ours - indices) / errors).max()
+
+    def cmb_apart(found, peer):
+        difference = found["cmb"].data[0, 0, :, 0] - peer.s[0]
+        return (
+            np.mean((difference / found.errors["cmb"].data[0, 0, :, 0])[:, peer.mask_good] ** 2)
+            ** 0.5
+        )
+
+    # With one beam the noise is white, and both maximise the same likelihood.
+    sky = skies.sky(folder, nside, 0, varying=False, beams=np.full(15, 70.0))
+    maps = as_maps(sky, "QU", mask)
+    found = dustgen.separate(maps, **options)
+    peer = fit(maps.data[0, :, :, 0], sky.rms[:, 1:, None])
+    table.within(
+        "one beam: indices from fgbuster's, σ", apart(found, peer.x, mask.argmax()), high=0.1
+    )
+    table.within("one beam: CMB from fgbuster's, rms σ", cmb_apart(found, peer), high=0.1)
+
+    # fgbuster knows no beams. It is given the maps as healpy smooths them before they are masked,
+    # with the noise that is then left in a pixel.
+    sky = skies.sky(folder, nside, 0, varying=False)
+    maps = as_maps(sky, "QU", mask)
+    smoothed = np.array(
+        [widened(*band, sky.beams.max()) for band in zip(sky.maps, sky.beams, strict=True)]
+    )[:, 1:]
+    found = dustgen.separate(maps, by_scale=False, **options)
+    good = (found["flag"].data[0, 0, :, 0] == 0).all(0)
+    rms = found.noise.data[0, :, :, 0][..., good]
+    peer = fit(np.where(good, smoothed, np.nan), rms)
+    name = "unequal beams, by_scale=False"
+    table.within(f"{name}: indices, σ", apart(found, peer.x, good.argmax()), high=0.1)
+    table.show(f"{name}: CMB, rms σ", cmb_apart(found, peer))
+    alike = fit(np.where(good, found.data.data[0, :, :, 0], np.nan), rms)
+    table.within("  with the same smoothed maps for both", cmb_apart(found, alike), high=0.1)
+
+    # By default dustgen weights the smoothed noise by multipole, which fgbuster's pixels cannot.
+    default = dustgen.separate(maps, **options)
+    table.show("unequal beams, default: indices, σ", apart(default, peer.x, good.argmax()))
+    truth = skies.seen(sky.cmb, nside, sky.beams.max())[1:]
+    ours, theirs = (
+        (cmb - truth)[:, good].std() for cmb in (default["cmb"].data[0, 0, :, 0], peer.s[0])
+    )
+    table.within("unequal beams, default: the CMB's error over fgbuster's", ours / theirs, high=1)
+
+
 def main():
     parser = study.options(__doc__)
     parser.add_argument("pysm", help="the folder of PySM's check*_64.fits, from galsci/pysm-data")
@@ -137,6 +218,7 @@ def main():
     nside = 32 if arguments.quick else 64
     with study.Table() as table:
         against_harmonic_ilc(table, arguments.pysm, nside, range(8), arguments.device)
+        against_fgbuster(table, arguments.pysm, nside, arguments.device)
         every_method(table, arguments.pysm, nside, range(4), arguments.device)
 
 

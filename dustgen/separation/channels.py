@@ -1,6 +1,7 @@
 """The checked input of every method: one sky, its bands and its noise, in µK_RJ."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -64,7 +65,9 @@ class Channels:
         cls, maps: Maps, bands: tuple[Band, ...], noise: np.ndarray, device: torch.device
     ) -> "Channels":
         """From one realisation and the rms in its unit. A pixel without a usable rms is bad."""
-        maps = maps.replace(data=np.where(np.isfinite(noise) & (noise > 0), maps.data, np.nan))
+        is_usable = np.isfinite(noise) & (noise > 0)
+        if not is_usable.all():
+            maps = maps.replace(data=np.where(is_usable, maps.data, np.nan))
         is_empty = np.isnan(maps.data[0]).all((-1, -2)).any(1)
         if is_empty.any():
             freqs = ", ".join(f"{bands[index].freq:g}" for index in np.flatnonzero(is_empty))
@@ -78,10 +81,10 @@ class Channels:
         unmatched = torch.zeros_like(values[0], dtype=torch.bool)
         return cls(values, rms, bands, maps, scale, np.zeros(scale.shape), unmatched, is_even)
 
-    @property
+    @cached_property
     def valid(self) -> Tensor:
         """The pixels, (y, x), that are good in every band and field."""
-        return self.values.isfinite().flatten(0, 1).all(0)
+        return self.values.sum((0, 1)).isfinite()
 
     @property
     def spectrum(self) -> Noise:
@@ -147,5 +150,10 @@ def rj_scale(maps: Maps, bands: tuple[Band, ...]) -> np.ndarray:
                 base = "MJy/sr"
             beam = None if maps.beams is None else maps.beams[row, index]
             to_base = units.conversion(unit, base, freq, pixel_size=maps.pixel_size, beam=beam)
-            scale[row, index] = to_base * conversion([band], base, "uK_RJ")[0]
+            scale[row, index] = to_base * _rj_per_unit(band, base)
     return scale
+
+
+@lru_cache(maxsize=1024)
+def _rj_per_unit(band: Band, unit: str) -> float:
+    return float(conversion([band], unit, "uK_RJ")[0])

@@ -5,6 +5,7 @@ Draws have axes (chain, draw, ...), and the results have the remaining axes.
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,13 +18,22 @@ def convergence(draws: Tensor) -> tuple[Tensor, Tensor]:
 
     R-hat is the larger of its values for the draws and for their distances from the median.
     """
-    ordered, order = _halves(draws).flatten(-2).sort()
+    ordered, order = ranked(_halves(draws).flatten(-2))
     middle = ordered.shape[-1] // 2
     median = ordered[..., middle - 1 : middle + 1].mean(-1, keepdim=True)
-    distance, reorder = (ordered - median).abs().sort()
+    distance, reorder = ranked((ordered - median).abs())
     bulk = _normal_scores(ordered, order, 2 * len(draws))
     tails = _normal_scores(distance, order.gather(-1, reorder), 2 * len(draws))
-    return torch.maximum(_scale_reduction(bulk), _scale_reduction(tails)), _effective_size(bulk)
+    rhat = torch.maximum(_scale_reduction(bulk), _scale_reduction(tails))
+    return rhat.double(), _effective_size(bulk).double()
+
+
+def ranked(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Values sorted along their last axis, and their order. On a CPU, NumPy is far quicker."""
+    if values.device.type != "cpu":
+        return values.sort()
+    order = torch.from_numpy(np.argsort(values.numpy()))
+    return values.gather(-1, order), order
 
 
 def _halves(draws: Tensor) -> Tensor:
@@ -38,23 +48,25 @@ def _normal_scores(ordered: Tensor, order: Tensor, chains: int) -> Tensor:
     Equal draws share their mean rank.
     """
     count = ordered.shape[-1]
-    place = torch.arange(count, device=ordered.device)
-    edge = torch.ones_like(ordered[..., :1], dtype=torch.bool)
-    differs = ordered.diff() != 0
-    # The first and last places of the run of equal values that each draw is in.
-    first = (place * torch.cat([edge, differs], -1)).cummax(-1).values
-    from_end = (place * torch.cat([edge, differs.flip(-1)], -1)).cummax(-1).values.flip(-1)
-    last = count - 1 - from_end
+    # The mean place in the run of equal values that each draw is in is (first + last) / 2.
+    starts = torch.ones_like(ordered, dtype=torch.bool)
+    starts[..., 1:] = ordered[..., 1:] != ordered[..., :-1]
+    first = starts.flatten().nonzero()[:, 0]
+    lengths = first.diff(append=first.new_tensor([ordered.numel()]))
+    run = starts.flatten().cumsum(0) - 1
     half_ranks = torch.arange(2 * count - 1, dtype=torch.float64, device=ordered.device) / 2 + 1
-    scores = torch.special.ndtri((half_ranks - 3 / 8) / (count + 1 / 4))[first + last]
-    return torch.empty_like(scores).scatter_(-1, order, scores).unflatten(-1, (chains, -1))
+    # Scores are of order 1, whatever the draws, so single precision serves from here on.
+    table = torch.special.ndtri((half_ranks - 3 / 8) / (count + 1 / 4)).float()
+    scores = table.take(2 * (first % count) + lengths - 1).take(run).view(ordered.shape)
+    return scores.new_empty(scores.shape).scatter_(-1, order, scores).unflatten(-1, (chains, -1))
 
 
 def _scale_reduction(chains: Tensor) -> Tensor:
     """R-hat: the root of the variance of all the draws over that within a chain."""
     length = chains.shape[-1]
-    within = chains.var(-1).mean(-1)
-    between = chains.mean(-1).var(-1)
+    means = chains.mean(-1, keepdim=True)
+    within = (chains - means).square_().sum(-1).mean(-1) / (length - 1)
+    between = means[..., 0].var(-1)
     return ((length - 1) / length + between / within).sqrt()
 
 

@@ -1,5 +1,6 @@
 """`separate`: one entry to every method."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
@@ -33,6 +34,8 @@ METHODS = {
 
 Settings whose `is_random` is true have the seed recorded with the result.
 """
+TAKE_MANY, PIXELS_AT_ONCE = ("parametric",), 2**18
+"""These methods take a list of skies with up to so many pixels in all, and their `seeds`."""
 BYTES_PER_VALUE = 200
 
 
@@ -87,11 +90,17 @@ def separate(
     )
     where = pick_device(device)
     seed = pick_seed(seed)
-    results = []
-    for index, sky in enumerate(maps.blocks(1)):
-        channels = Channels.of(mask_blanks(sky), bands, rms, where)
-        report = part_of(progress, index, len(maps))
-        results.append(run(channels, settings, seed=_seed_of(seed, index), progress=report))
+    results: list[Separation] = []
+    size = max(PIXELS_AT_ONCE // math.prod(maps.shape), 1) if method in TAKE_MANY else 1
+    for first in range(0, len(maps), size):
+        block = maps[first : first + size]
+        skies = [Channels.of(mask_blanks(sky), bands, rms, where) for sky in block.blocks(1)]
+        seeds = [_seed_of(seed, first + index) for index in range(len(skies))]
+        report = part_of(progress, first, len(maps), len(skies))
+        if method in TAKE_MANY:
+            results += run(skies, settings, seeds=seeds, progress=report)
+        else:
+            results.append(run(skies[0], settings, seed=seeds[0], progress=report))
     provenance: dict[str, Any] = {
         "version": __version__,
         "method": method,
@@ -103,7 +112,7 @@ def separate(
     return replace(stack(results), provenance=provenance)
 
 
-def _method(name: str, options: dict[str, Any]) -> tuple[Callable[..., Separation], Settings]:
+def _method(name: str, options: dict[str, Any]) -> tuple[Callable[..., Any], Settings]:
     """A method's function and its checked settings. Only that method's code is imported."""
     if name not in METHODS:
         raise DustgenError(f"unknown method {name!r}: choose from {', '.join(METHODS)}")

@@ -114,7 +114,7 @@ class SkyModelSettings(Settings):
     def _problem(self, model: SkyModel, data: Channels, group: list[int]) -> Problem:
         """The problem of a group of fields. A pixel at which a fixed map is NaN has no data."""
         values = by_pixel(data.values, group)
-        noise = by_pixel(data.noise.expand_as(data.values), group)
+        noise = by_pixel(data.noise, group).expand_as(values)
         fixed_maps = {}
         for name in [name for name in model.parameters if name in self.fixed]:
             held = _fixed(name, self.fixed[name], model, data, group)

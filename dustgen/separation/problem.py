@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from scipy.special import chdtri
@@ -90,9 +91,16 @@ class Problem:
         return len(self.data)
 
     def __getitem__(self, pixels: Tensor) -> "Problem":
-        return replace(
-            self, data=self.data[pixels], noise=self.noise[pixels], fixed=take(self.fixed, pixels)
-        )
+        if pixels.dtype == torch.bool and pixels.all():
+            return self
+        data = self.data[pixels]
+        noise = self.noise[:1].expand_as(data) if self.has_even_noise else self.noise[pixels]
+        return replace(self, data=data, noise=noise, fixed=take(self.fixed, pixels))
+
+    @property
+    def has_even_noise(self) -> bool:
+        """Whether the `noise` is that of one pixel, repeated without copies."""
+        return self.noise.stride(0) == 0
 
     @property
     def linear(self) -> list[str]:
@@ -109,10 +117,19 @@ class Problem:
         """1 / noise, and 0 for missing data."""
         return torch.where(self.data.isfinite(), 1 / self.noise, 0.0)
 
+    @cached_property
+    def data_count(self) -> Tensor:
+        """The number of data in each pixel."""
+        count = torch.full((len(self),), self.data.shape[1:].numel(), device=self.data.device)
+        # A sum is the quickest way to find the few pixels that lack something.
+        lacking = ~self.data.sum((1, 2)).isfinite()
+        count[lacking] = self.data[lacking].isfinite().sum((1, 2))
+        return count
+
     @property
     def complete(self) -> Tensor:
         """The pixels that have data in every field and band."""
-        return self.data.isfinite().all((1, 2))
+        return self.data_count == self.data.shape[1:].numel()
 
     def holding(self, values: dict[str, Tensor]) -> "Problem":
         """The problem with more parameters fixed."""
@@ -147,7 +164,7 @@ class Problem:
         own = [name for name in self.model.free if name not in shared]
         unknowns = sum(self.model.parameters[name].prior is None for name in self.rows(own))
         needed = min(max(unknowns, 1), self.data[0].numel())
-        return self.data.isfinite().sum((1, 2)) >= needed
+        return self.data_count >= needed
 
     def is_linear_given(self, shared: list[str]) -> bool:
         """Whether some spectral parameters fix one mixing matrix, whose amplitudes are all free."""
@@ -169,7 +186,7 @@ class Problem:
         A parameter does not count if it is at a bound, or belongs to an absent component. One with
         a Gaussian prior counts for 1 − σ² / σ_prior².
         """
-        freedom = self.data.isfinite().sum((1, 2)).double()
+        freedom = self.data_count.double()
         for name in self.model.free:
             if name in shared:
                 continue

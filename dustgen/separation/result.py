@@ -1,5 +1,6 @@
 """What every method of separation returns."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -178,8 +179,11 @@ def place(maps: dict[str, Tensor], group: Tensors, fields: list[int], data: Chan
     In a field that lacks it, a component is 0, and a spectral parameter, whose name has a dot, NaN.
     """
     for name, values in group.items():
+        shape = (*values.shape[:-3], *data.values.shape[1:])
+        if fields == list(range(shape[-3])) and values.shape == shape:
+            maps[name] = values
+            continue
         if name not in maps:
-            shape = (*values.shape[:-3], *data.values.shape[1:])
             maps[name] = values.new_full(shape, torch.nan if "." in name else 0.0)
         maps[name][..., fields, :, :] = values
 
@@ -248,8 +252,10 @@ def make_result(
         converted = _array(values / data.scale[..., None, None]).astype(sky.data.dtype)
         return np.broadcast_to(converted, sky.sizes)
 
-    residual = data.values - sum(emission.values())
-    fitted = residual.isfinite()
+    residual = data.values.clone()
+    for part in emission.values():
+        residual -= part
+    fitted = ~residual.isnan()
     chi2 = (residual / data.noise).square().nansum(0).where(fitted.any(0), torch.nan)
     flag = torch.where(data.valid & ~data.unmatched, GOOD, BAD_INPUT)
     quality = {"flag": flag, **(quality or {})}
@@ -259,11 +265,10 @@ def make_result(
         quality["flag"] = quality["flag"].expand_as(chi2).masked_fill(misfits, MISFIT)
         diagnostics |= {REDUCED_CHI2: reduced_chi2, DESCRIBES: describes_data}
 
-    spectra = {}
+    spectra, chosen = {}, None if fitted.all() else fitted
     curves = {**emission, "data": data.values, "noise": data.noise, "residual": residual}
     for name, values in curves.items():
-        squares = values.square().where(fitted, torch.nan)
-        spectra[name] = _array(squares.nanmean((2, 3)).sqrt())
+        spectra[name] = _array(_rms(values, chosen))
     return Separation(
         components=as_maps(components, sky.convention),
         spectral=as_maps(spectral),
@@ -278,6 +283,13 @@ def make_result(
         spectra=spectra,
         diagnostics=diagnostics,
     )
+
+
+def _rms(maps: Tensor, chosen: Tensor | None) -> Tensor:
+    """Over the `chosen` pixels of maps (..., y, x), or over all of them."""
+    if chosen is None:
+        return maps.norm(dim=(-2, -1)) / math.sqrt(maps.shape[-2:].numel())
+    return maps.where(chosen, 0).norm(dim=(-2, -1)) / chosen.sum((-2, -1)).double().sqrt()
 
 
 def stack(results: Sequence[Separation]) -> Separation:

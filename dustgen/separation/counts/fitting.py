@@ -6,18 +6,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dustgen.errors import DustgenError
 from dustgen.runtime import computation
 from dustgen.separation.counts import goodness
 from dustgen.separation.counts.models import RateModel
 from dustgen.separation.counts.posterior import CountPosterior
+from dustgen.separation.counts.scoring import Point, maximise
 from dustgen.separation.counts.spectrum import Spectrum
 from dustgen.sky import least_squares as lsq
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+TOLERANCE, ROUGHLY = 1e-6, 1.0
+"""The fit ends, and that of the norms alone, when a step would lower −2 ln L by less than this."""
 
 
 @dataclass(frozen=True)
@@ -169,32 +172,29 @@ def fit(
         spectrum = spectrum.merged(1)
 
     posterior = CountPosterior(spectrum, models)
-    x, fisher, converged = _maximise(posterior)
-    curvature = torch.autograd.functional.hessian(
-        lambda point: posterior.cost(point[:, None]) / 2, x[:, 0]
-    )
-    # On a bound the curvature need not be that of a minimum, and its expectation stands in.
-    is_minimum = torch.linalg.cholesky_ex(curvature).info == 0
-    covariance = lsq.invert(curvature[..., None] if is_minimum else fisher)[..., 0].numpy()
-    # A parameter is on a bound if it lies within a thousandth of its error of one.
-    margin = 1e-3 * lsq.diagonal(fisher).rsqrt().nan_to_num(posinf=0)
-    on_bound = torch.minimum(x - posterior.lower, posterior.upper - x) <= margin
+    with np.errstate(all="ignore"):
+        best, converged = _maximise(posterior)
+        covariance = _covariance(posterior.curvature(best), best.fisher)
+        # A parameter is on a bound if it lies within a thousandth of its error of one.
+        margin = 1e-3 * np.nan_to_num(best.fisher.diagonal() ** -0.5, posinf=0)
+    on_bound = np.minimum(best.x - posterior.lower, posterior.upper - best.x) <= margin
 
     names = posterior.names
-    expected = posterior.expected(posterior.rates(x))
-    log_likelihood, background_counts, _ = posterior.likelihood(expected)
+    expected = posterior.expected(best.x)
+    deviance, background_counts, _ = posterior.likelihood(expected)
+    log_likelihood = posterior.saturated - deviance / 2
     aic, bic = information_criteria(float(log_likelihood), len(names), int(spectrum.used.sum()))
     chi2, chi2_bins = posterior.pearson(expected)
     return CountFit(
         spectrum=spectrum,
-        values=dict(zip(names, x[:, 0].tolist(), strict=True)),
+        values=dict(zip(names, best.x.tolist(), strict=True)),
         errors=dict(zip(names, np.sqrt(covariance.diagonal()).tolist(), strict=True)),
         covariance=covariance,
         log_likelihood=float(log_likelihood),
         aic=aic,
         bic=bic,
-        source=expected[0].numpy(),
-        background=background_counts.numpy(),
+        source=expected[0][0],
+        background=background_counts,
         modelled=background is not None,
         converged=converged,
         at_bounds=tuple(name for name, held in zip(names, on_bound, strict=True) if held),
@@ -203,19 +203,23 @@ def fit(
     )
 
 
-def _maximise(posterior: CountPosterior) -> tuple[Tensor, Tensor, bool]:
-    """The best parameters (parameter, 1), the Fisher matrix there, and whether it converged."""
-    x = posterior.start
-    if not posterior(x, {})[1].isfinite():
+def _maximise(posterior: CountPosterior) -> tuple[Point, bool]:
+    """The best parameters, and whether they converged."""
+    start = posterior(posterior.start)
+    if not math.isfinite(start.cost):
         raise DustgenError(
             "at its starting values the model is not positive where there are counts: change them"
         )
     # The norms come first, so that a start of the wrong size does not throw the shapes far off.
-    is_norm = torch.tensor([[name.endswith(".norm")] for name in posterior.names])
-    shapes_held = (posterior.lower.where(is_norm, x), posterior.upper.where(is_norm, x))
-    floor = torch.tensor([1e-9], dtype=torch.float64)
-    for lower, upper in (shapes_held, (posterior.lower, posterior.upper)):
-        x, _, fisher, converged = lsq.levenberg_marquardt(
-            posterior, x, {}, lower, upper, floor=floor, steps=500
-        )
-    return x, fisher, bool(converged)
+    is_norm = [name.endswith(".norm") for name in posterior.names]
+    shapes_held = np.where(is_norm, [posterior.lower, posterior.upper], start.x)
+    scaled, _ = maximise(posterior, start, shapes_held[0], shapes_held[1], ROUGHLY)
+    return maximise(posterior, scaled, posterior.lower, posterior.upper, TOLERANCE)
+
+
+def _covariance(curvature: np.ndarray, fisher: np.ndarray) -> np.ndarray:
+    """On a bound the curvature need not be that of a minimum, and its expectation stands in."""
+    matrix = torch.from_numpy(curvature)
+    if not np.isfinite(curvature).all() or torch.linalg.cholesky_ex(matrix).info:
+        matrix = torch.from_numpy(fisher)
+    return lsq.invert(matrix[..., None])[..., 0].numpy()

@@ -1,6 +1,5 @@
 """Models of the count rate in each bin. They add with +."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +13,8 @@ from dustgen.errors import DustgenError
 from dustgen.maps.base import check_memory
 from dustgen.maps.core import real_values
 from dustgen.maps.units import carried_conversion, carried_unit, one_number
+from dustgen.separation.counts import integrals
+from dustgen.separation.counts.integrals import Rates
 from dustgen.sky.components import Parameter
 
 POSITIVE = 1e-100
@@ -33,7 +34,7 @@ class RateModel:
     Parameters
     ----------
     terms
-        By name, functions of the bins' lower and upper edges and of the term's parameters.
+        By name, functions of the bins' edges and the term's parameters, as in `integrals`.
     parameters
         Each is named after its term, as "power_law.index". Those called "norm" scale their term.
     pivots
@@ -44,7 +45,7 @@ class RateModel:
         For each template, in its shape, which values are masked.
     """
 
-    terms: dict[str, Callable[..., Tensor]]
+    terms: dict[str, Callable[..., Rates]]
     parameters: dict[str, Parameter]
     pivots: dict[str, float] = field(default_factory=dict)
     units: dict[str, str] = field(default_factory=dict)
@@ -127,8 +128,26 @@ class RateModel:
         if self.units:
             return self.in_unit(carried_unit(edges)).rates(edges, values)
         check_memory(np.shape(edges), BYTES_PER_BIN, "use fewer bins")
-        bounds = torch.from_numpy(np.array(edges, float))
-        settings = self.pivots | {name: p.value for name, p in self.parameters.items()}
+        bounds = np.array(edges, float)
+        terms = [
+            self.terms[term](bounds, **given)[0] for term, given in self.arguments(values).items()
+        ]
+        return torch.from_numpy(np.sum(terms, 0))
+
+    def arguments(self, values: Mapping[str, Any] | None = None) -> dict[str, dict[str, float]]:
+        """The parameters and pivots of each term.
+
+        Parameters
+        ----------
+        values
+            As in `rates`.
+
+        Returns
+        -------
+        dict
+            By term, and then by name.
+        """
+        settings = {name: p.value for name, p in self.parameters.items()} | self.pivots
         for name, value in (values or {}).items():
             # A fit's values may hold those of other terms too, which are passed over.
             if name in settings:
@@ -136,14 +155,11 @@ class RateModel:
             elif name.rpartition(".")[0] in ("", *self.terms):
                 self._check_name(name)
 
-        arguments: dict[str, dict[str, Tensor]] = {term: {} for term in self.terms}
+        arguments: dict[str, dict[str, float]] = {term: {} for term in self.terms}
         for name, value in settings.items():
             term, _, key = name.rpartition(".")
-            arguments[term][key] = torch.as_tensor(value, dtype=bounds.dtype, device=bounds.device)
-        total = torch.zeros_like(bounds[1:])
-        for term, integral in self.terms.items():
-            total = total + integral(bounds[:-1], bounds[1:], **arguments[term])
-        return total
+            arguments[term][key] = float(value)
+        return arguments
 
     def _check_name(self, name: str) -> None:
         if name not in self.parameters:
@@ -173,11 +189,7 @@ def power_law(
     RateModel
         Its values are where a fit starts.
     """
-
-    def integral(low: Tensor, high: Tensor, norm: Tensor, index: Tensor, pivot: Tensor) -> Tensor:
-        return norm * pivot * _power_integral(low / pivot, high / pivot, index)
-
-    return _term(name, integral, pivot, norm=(norm, 0), index=(index, *INDEX_RANGE))
+    return _term(name, integrals.power_law, pivot, norm=(norm, 0), index=(index, *INDEX_RANGE))
 
 
 def broken_power_law(
@@ -207,23 +219,15 @@ def broken_power_law(
     RateModel
         Its values are where a fit starts.
     """
-
-    def integral(
-        low: Tensor,
-        high: Tensor,
-        norm: Tensor,
-        energy: Tensor,
-        alpha: Tensor,
-        beta: Tensor,
-        pivot: Tensor,
-    ) -> Tensor:
-        low, high = low / energy, high / energy
-        below = _power_integral(low.clamp(max=1), high.clamp(max=1), alpha)
-        above = _power_integral(low.clamp(min=1), high.clamp(min=1), beta)
-        return norm * energy * (energy / pivot) ** alpha * (below + above)
-
     indices = {"alpha": (alpha, *INDEX_RANGE), "beta": (beta, *INDEX_RANGE)}
-    return _term(name, integral, pivot, norm=(norm, 0), energy=(energy, POSITIVE), **indices)
+    return _term(
+        name,
+        integrals.broken_power_law,
+        pivot,
+        norm=(norm, 0),
+        energy=(energy, POSITIVE),
+        **indices,
+    )
 
 
 def gaussian_line(norm: float, energy: float, width: float, *, name: str = "line") -> RateModel:
@@ -243,14 +247,8 @@ def gaussian_line(norm: float, energy: float, width: float, *, name: str = "line
     RateModel
         Its values are where a fit starts.
     """
-
-    def integral(low: Tensor, high: Tensor, norm: Tensor, energy: Tensor, width: Tensor) -> Tensor:
-        # Mirrored into the lower tail, where the differences keep their precision.
-        scale = torch.where(low > energy, 1.0, -1.0).to(low) / (math.sqrt(2) * width)
-        difference = torch.erfc((low - energy) * scale) - torch.erfc((high - energy) * scale)
-        return norm / 2 * difference * scale.sign()
-
-    return _term(name, integral, None, norm=(norm, 0), energy=(energy,), width=(width, POSITIVE))
+    ranges = {"norm": (norm, 0), "energy": (energy,), "width": (width, POSITIVE)}
+    return _term(name, integrals.gaussian_line, None, **ranges)
 
 
 def template(rates: ArrayLike, norm: float = 1.0, *, name: str = "template") -> RateModel:
@@ -273,17 +271,18 @@ def template(rates: ArrayLike, norm: float = 1.0, *, name: str = "template") -> 
     check_memory(getattr(rates, "shape", ()), BYTES_PER_BIN, "use fewer bins")
     values = real_values(rates).astype(float)
     mask = np.broadcast_to(np.ma.getmask(rates), values.shape)
-    pattern = torch.from_numpy(np.where(mask, 0.0, values).ravel())
-    if not (pattern.isfinite() & (pattern >= 0)).all():
+    pattern = np.where(mask, 0.0, values).ravel()
+    if not (np.isfinite(pattern) & (pattern >= 0)).all():
         raise DustgenError(
             f"the template {name} has negative or missing values: mask them, as "
             "np.ma.masked_invalid does"
         )
 
-    def integral(low: Tensor, high: Tensor, norm: Tensor) -> Tensor:
-        if len(low) != len(pattern):
-            raise DustgenError(f"the template {name} has {len(pattern)} values for {len(low)} bins")
-        return norm * pattern
+    def integral(edges: np.ndarray, norm: float) -> Rates:
+        bins = len(edges) - 1
+        if bins != len(pattern):
+            raise DustgenError(f"the template {name} has {len(pattern)} values for {bins} bins")
+        return norm * pattern, {"norm": pattern}
 
     return replace(_term(name, integral, None, norm=(norm, 0)), masks=(mask,))
 
@@ -318,7 +317,11 @@ def function(
         energy = ends[:-1] + half * (1 + nodes[:, None, None])
         return (weights[:, None, None] * half * density(energy, **values)).sum((0, 1))
 
-    def integral(low: Tensor, high: Tensor, **values: Tensor) -> Tensor:
+    @torch.enable_grad()
+    def integral(edges: np.ndarray, **given: float) -> Rates:
+        low, high = torch.from_numpy(edges[:-1]), torch.from_numpy(edges[1:])
+        # With a copy of the parameters in each bin, one backward pass gives a whole Jacobian.
+        values = {key: torch.full_like(low, x).requires_grad_() for key, x in given.items()}
         # Halve the panels until that changes nothing, for wide bins and narrow features.
         panels = 2
         rates = quadrature(low, high, panels, values)
@@ -328,13 +331,18 @@ def function(
             rates = quadrature(low, high, panels, values)
             if torch.allclose(coarser, rates, rtol=1e-7, atol=1e-14 * rates.abs().max().item()):
                 break
-        return rates
+        if rates.requires_grad:
+            rates.sum().backward(inputs=list(values.values()))
+        slopes = {
+            key: 0 * edges[1:] if x.grad is None else x.grad.numpy() for key, x in values.items()
+        }
+        return rates.detach().numpy(), slopes
 
     return _term(name, integral, None, **{key: (value,) for key, value in parameters.items()})
 
 
 def _term(
-    name: str, integral: Callable[..., Tensor], pivot: Any, /, **ranges: tuple[Any, ...]
+    name: str, integral: Callable[..., Rates], pivot: Any, /, **ranges: tuple[Any, ...]
 ) -> RateModel:
     """A model of one term. Each parameter comes as its value and then any bounds."""
     parameters, pivots, units = {}, {}, {}
@@ -369,16 +377,3 @@ def _scaled(p: Parameter, factor: float) -> Parameter:
     return replace(
         p, value=p.value * factor, lower=p.lower * factor, upper=p.upper * factor, prior=prior
     )
-
-
-def _power_integral(low: Tensor, high: Tensor, index: Tensor) -> Tensor:
-    """∫ x^index dx, smoothly through an index of −1."""
-    if not (low > 0).all():
-        raise DustgenError("a power law needs positive energies: give the spectrum its edges")
-    # The integral is low^(index + 1) × span × (e^z − 1) / z. Near z = 0, the series stands in.
-    span = torch.log(high / low)
-    z = (index + 1) * span
-    small = z.abs() < 1e-4
-    safe = z.where(~small, 1.0)
-    growth = torch.where(small, 1 + z / 2 + z**2 / 6, torch.expm1(safe) / safe)
-    return low ** (index + 1) * span * growth

@@ -3,23 +3,22 @@
 import math
 
 import numpy as np
-import torch
-from torch import Tensor
+from scipy.special import gammaln, kl_div, xlogy
 
 from dustgen.errors import DustgenError
 from dustgen.maps.base import check_memory
 from dustgen.separation.counts import goodness, likelihood
 from dustgen.separation.counts.models import BYTES_PER_BIN, RateModel
+from dustgen.separation.counts.scoring import Point
 from dustgen.separation.counts.spectrum import Spectrum
-from dustgen.sky import least_squares as lsq
 from dustgen.sky.components import Parameter
+
+DIFFERENCE = 1e-5
+"""The step of the differences that give the curvature, in each parameter's conditional error."""
 
 
 class CountPosterior:
-    """−2 ln (likelihood × priors) of parameters x, which have the axes (parameter, 1).
-
-    Called, it gives what the least-squares optimiser takes, with the Fisher matrix for JᵀJ. The
-    optimiser's steps are then those of Fisher's method of scoring.
+    """−2 ln (likelihood × priors) of the free parameters x, above that of a perfect fit.
 
     Parameters
     ----------
@@ -31,26 +30,38 @@ class CountPosterior:
 
     def __init__(self, spectrum: Spectrum, models: dict[str, RateModel]) -> None:
         self.spectrum = spectrum
-        self.models = models
         self.modelled = len(models) > 1
 
         # What was measured, in the merged bins. α is the exposure on the source over that off it.
-        self.on = spectrum.grouped(spectrum.counts)
-        self.off = None if spectrum.background is None else spectrum.grouped(spectrum.background)
+        self.on = spectrum.summed(spectrum.counts)
+        self.off = None if spectrum.background is None else spectrum.summed(spectrum.background)
         error = spectrum.background_error
-        self.sigma = None if error is None else spectrum.grouped(error**2).sqrt()
-        self.exposures = torch.tensor(np.array([spectrum.exposure, spectrum.background_exposure]))
-        self.alpha = torch.div(*spectrum.grouped(self.exposures))
+        self.sigma = None if error is None else np.sqrt(spectrum.summed(error**2))
+        self.alpha = spectrum.summed(spectrum.exposure) / spectrum.summed(
+            spectrum.background_exposure
+        )
         if self.modelled and self.sigma is not None and not self.sigma.all():
             raise DustgenError(
                 "a background with an error of 0 cannot be modelled: fit the source alone"
             )
         # ln L of a model that predicts every count exactly.
-        self.saturated = likelihood.poisson(self.on, self.on).sum() + self._off_source(self.off)[0]
+        self.saturated = _saturated(self.on)
+        if self.sigma is not None:
+            self.saturated -= np.log(math.sqrt(2 * math.pi) * self.sigma[self.sigma > 0]).sum()
+        elif self.off is not None:
+            self.saturated += _saturated(self.off)
 
         free: dict[str, Parameter] = {}
-        for prefix, model in models.items():
-            free |= {prefix + name: p for name, p in model.parameters.items() if p.free}
+        self._terms = []
+        for index, (prefix, model) in enumerate(models.items()):
+            for term, arguments in model.arguments().items():
+                rows = {}
+                for key in arguments:
+                    parameter = model.parameters.get(f"{term}.{key}")
+                    if parameter and parameter.free:
+                        rows[key] = 1 + len(free)
+                        free[f"{prefix}{term}.{key}"] = parameter
+                self._terms.append((index, model.terms[term], arguments, rows))
         if not 0 < len(free) <= len(self.on) * len(models):
             raise DustgenError(
                 f"{len(self.on)} bins cannot fit {len(free)} free parameters: fix or free some"
@@ -58,112 +69,117 @@ class CountPosterior:
         check_memory((len(free), len(spectrum.counts)), BYTES_PER_BIN, "fit fewer bins")
         self.names = list(free)
         table = [[p.value, p.lower, p.upper, *(p.prior or (0, math.inf))] for p in free.values()]
-        columns = torch.tensor(table, dtype=torch.float64).T[..., None]
-        start, self.lower, self.upper, self.prior_mean, self.prior_width = columns
-        self.start = start.clamp(self.lower, self.upper)
+        start, self.lower, self.upper, self.prior_mean, prior_width = np.array(table, float).T
+        self.prior_precision = prior_width**-2
+        self._prior_fisher = np.diag(self.prior_precision)
+        self.start = start.clip(self.lower, self.upper)
 
-    def rates(self, x: Tensor) -> list[Tensor]:
-        """Each model's rates in the fine bins. x may be (parameter, bin), for a copy in each."""
-        free = dict(zip(self.names, x, strict=True))
-        rates = []
-        for prefix, model in self.models.items():
-            values = {name: free[prefix + name] for name, p in model.parameters.items() if p.free}
-            rates.append(model.rates(self.spectrum.edges, values))
-        return rates
+    def expected(self, x: np.ndarray) -> list[np.ndarray]:
+        """Counts in the merged bins: the source's, then a modelled background's on and off it.
 
-    def expected(self, rates: list[Tensor]) -> list[Tensor]:
-        """Counts in the merged bins: the source's, then a modelled background's on and off it."""
-        on, off = self.exposures
-        counts = [rates[0] * on]
+        Each has the counts as its first row, and their derivative by each parameter after that.
+        """
+        spectrum = self.spectrum
+        rates = np.zeros((1 + self.modelled, 1 + len(x), len(spectrum.counts)))
+        for model, integral, arguments, rows in self._terms:
+            values = arguments | {key: x[row - 1] for key, row in rows.items()}
+            rate, slopes = integral(spectrum.edges, **values)
+            rates[model, 0] += rate
+            for key, row in rows.items():
+                rates[model, row] = slopes[key]
+        counts = list(spectrum.summed(rates * spectrum.exposure))
         if self.modelled:
-            counts += [rates[1] * on, rates[1] * off]
-        return [self.spectrum.grouped(each) for each in counts]
+            counts.append(spectrum.summed(rates[1] * spectrum.background_exposure))
+        return counts
 
-    def likelihood(self, expected: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """ln L, the background's counts on the source, and the variance of its measurement.
+    def likelihood(self, expected: list[np.ndarray]) -> tuple[float, np.ndarray, np.ndarray]:
+        """The deviance, the background's counts on the source, and the variance of its measurement.
 
         That variance is in counts off the source for a modelled background, and in counts on the
         source for a profiled one.
         """
+        source = expected[0][0]
         if self.modelled:
-            source, background_on, background_off = expected
-            on_source = likelihood.poisson(self.on, source + background_on).sum()
-            off_source, variance = self._off_source(background_off)
-            return on_source + off_source, background_on, variance
+            background, off = expected[1][0], expected[2][0]
+            deviance = _deviance(self.on, source + background)
+            if self.off is None:
+                return deviance, background, np.full_like(source, math.inf)
+            if self.sigma is None:
+                return deviance + _deviance(self.off, off), background, off
+            return (
+                deviance + (((self.off - off) / self.sigma) ** 2).sum(),
+                background,
+                self.sigma**2,
+            )
 
-        (source,) = expected
         if self.off is None:
-            return likelihood.poisson(self.on, source).sum(), 0 * source, 0 * source
+            return _deviance(self.on, source), 0 * source, 0 * source
         if self.sigma is None:
             terms, best = likelihood.profile_poisson(self.on, self.off, self.alpha, source)
-            return terms.sum(), self.alpha * best, self.alpha**2 * best
+            background = self.alpha * best.numpy()
+            return 2 * (self.saturated - float(terms.sum())), background, self.alpha * background
         sigma = self.alpha * self.sigma
         terms, best = likelihood.profile_gaussian(self.on, self.alpha * self.off, sigma, source)
         # The density is that of the estimate as it was given, not as scaled by α.
-        jacobian = self.alpha.log() * (self.sigma > 0)
-        return (terms + jacobian).sum(), best, sigma**2
+        log_likelihood = float(terms.sum()) + np.log(self.alpha[self.sigma > 0]).sum()
+        return 2 * (self.saturated - log_likelihood), best.numpy(), sigma**2
 
-    def pearson(self, expected: list[Tensor]) -> tuple[float, int]:
+    def pearson(self, expected: list[np.ndarray]) -> tuple[float, int]:
         """χ² of everything that was measured, and its number of bins."""
         _, background, variance = self.likelihood(expected)
-        total = expected[0] + background
+        total = expected[0][0] + background
         if self.off is not None and not self.modelled:
             # A profiled background has bent towards the counts, so take the measured one.
-            residual = self.on - expected[0] - self.alpha * self.off
-            return goodness.pearson(residual.numpy(), (total + variance).numpy())
-        chi2, bins = goodness.pearson((self.on - total).numpy(), total.numpy())
+            residual = self.on - expected[0][0] - self.alpha * self.off
+            return goodness.pearson(residual, total + variance)
+        chi2, bins = goodness.pearson(self.on - total, total)
         if self.off is None:
             return chi2, bins
-        off_chi2, off_bins = goodness.pearson((self.off - expected[2]).numpy(), variance.numpy())
+        off_chi2, off_bins = goodness.pearson(self.off - expected[2][0], variance)
         return chi2 + off_chi2, bins + off_bins
 
-    def cost(self, x: Tensor) -> Tensor:
-        """−2 ln L above that of a perfect fit, with the priors."""
-        log_likelihood, _, _ = self.likelihood(self.expected(self.rates(x)))
-        return self._cost(log_likelihood, x)
+    def __call__(self, x: np.ndarray) -> Point:
+        """The cost, the Fisher matrix, and the gradient of ln (likelihood × priors)."""
+        expected = self.expected(x)
+        deviance, background, variance = self.likelihood(expected)
+        total = expected[0][0] + background
+        # A profiled background is at its best, so its change adds nothing to the gradient.
+        slopes = expected[0][1:] + expected[1][1:] if self.modelled else expected[0][1:]
+        gradient = slopes @ (self.on * _inverse(total) - 1)
+        fisher = slopes * _inverse(total if self.modelled else total + variance) @ slopes.T
+        if self.modelled and self.off is not None:
+            off, slopes, weight = expected[2][0], expected[2][1:], _inverse(variance)
+            score = self.off * weight - 1 if self.sigma is None else (self.off - off) * weight
+            gradient += slopes @ score
+            fisher += slopes * weight @ slopes.T
 
-    def __call__(self, x: Tensor, context: lsq.Context) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """x, the cost, the Fisher matrix, and the gradient of ln (likelihood × priors)."""
-        with torch.enable_grad():
-            # With a copy of the parameters in each bin, one backward pass gives a whole Jacobian.
-            copies = x.expand(-1, len(self.spectrum.counts)).clone().requires_grad_()
-            # The zero keeps a model with no free parameter in the graph.
-            rates = [rate + 0 * copies[0] for rate in self.rates(copies)]
-            jacobians = [torch.autograd.grad(r.sum(), copies, retain_graph=True)[0] for r in rates]
-            slopes = self.expected(jacobians)  # ∂ expected / ∂x, since `expected` is linear.
+        pull = self.prior_precision * (self.prior_mean - x)
+        cost = deviance + pull @ (self.prior_mean - x)
+        is_possible = min(counts[0].min() for counts in expected) >= 0 and not math.isnan(cost)
+        return Point(
+            x, cost if is_possible else math.inf, fisher + self._prior_fisher, gradient + pull
+        )
 
-            expected = [counts.detach().requires_grad_() for counts in self.expected(rates)]
-            log_likelihood, background, variance = self.likelihood(expected)
-            scores = torch.autograd.grad(log_likelihood, expected, materialize_grads=True)
-
-        with torch.no_grad():
-            score = sum(slope @ each for slope, each in zip(slopes, scores, strict=True))
-            gradient = (self.prior_mean - x) / self.prior_width**2 + torch.as_tensor(score)[:, None]
-
-            total = expected[0] + background
-            if self.modelled:
-                fisher = _fisher(slopes[0] + slopes[1], total) + _fisher(slopes[2], variance)
-            else:
-                fisher = _fisher(slopes[0], total + variance)
-            fisher = fisher + torch.diag(self.prior_width[:, 0] ** -2)
-
-            is_possible = torch.stack(expected).min() >= 0
-            cost = self._cost(log_likelihood, x).where(is_possible, math.inf)
-            return x.clone(), cost[None], fisher[..., None], gradient
-
-    def _cost(self, log_likelihood: Tensor, x: Tensor) -> Tensor:
-        priors = ((x - self.prior_mean) / self.prior_width) ** 2
-        return 2 * (self.saturated - log_likelihood) + priors.sum()
-
-    def _off_source(self, expected: Tensor | None) -> tuple[Tensor, Tensor]:
-        """ln L of the background's measurement, and its variance: infinite if there is none."""
-        if self.off is None or expected is None:
-            return self.on.new_zeros(()), torch.full_like(self.on, math.inf)
-        if self.sigma is None:
-            return likelihood.poisson(self.off, expected).sum(), expected
-        return likelihood.gaussian(self.off, expected, self.sigma).sum(), self.sigma**2
+    def curvature(self, best: Point) -> np.ndarray:
+        """−∂² ln (likelihood × priors), from differences of its gradient within the bounds."""
+        information = best.fisher.diagonal()
+        steps = DIFFERENCE / np.sqrt(np.where(information > 0, information, 1))
+        steps = np.where(best.x + steps > self.upper, -steps, steps)
+        moved = np.array([self(best.x + step).gradient for step in np.diag(steps)])
+        curvature = (best.gradient - moved) / steps[:, None]
+        return (curvature + curvature.T) / 2
 
 
-def _fisher(slopes: Tensor, variance: Tensor) -> Tensor:
-    """Σ slope slopeᵀ / variance, over the bins in which counts are expected."""
-    return slopes / variance.where(variance > 0, math.inf) @ slopes.T
+def _saturated(counts: np.ndarray) -> float:
+    """The Poisson ln L of counts that are as expected."""
+    return float((xlogy(counts, counts) - counts - gammaln(counts + 1)).sum())
+
+
+def _deviance(counts: np.ndarray, expected: np.ndarray) -> float:
+    """2 Σ [n ln(n / μ) − n + μ]."""
+    return 2 * float(kl_div(counts, expected).sum())
+
+
+def _inverse(variance: np.ndarray) -> np.ndarray:
+    """1 / variance, and 0 in the bins where no counts are expected."""
+    return 1 / np.where(variance > 0, variance, math.inf)

@@ -159,7 +159,7 @@ class Spectrum:
         """Whether some of the merged bins have counts off the source, and others none."""
         if self.background is None or self.background_error is not None:
             return False
-        counts = self.grouped(self.background)
+        counts = self.summed(self.background)
         return bool(counts.any() and not counts.all())
 
     def merged(self, least: float = 1) -> Self:
@@ -214,9 +214,26 @@ class Spectrum:
         Tensor
             (..., merged bin).
         """
-        values = torch.as_tensor(values, device="cpu").where(torch.from_numpy(self.used), 0)
-        sums = values.new_zeros(*values.shape[:-1], self.groups[-1] + 1)
-        return sums.index_add(-1, torch.from_numpy(self.groups), values)
+        values = values.numpy(force=True) if isinstance(values, Tensor) else np.array(values)
+        return torch.from_numpy(self.summed(values))
+
+    def summed(self, values: np.ndarray) -> np.ndarray:
+        """`grouped`, for NumPy arrays.
+
+        Parameters
+        ----------
+        values
+            (..., bin).
+
+        Returns
+        -------
+        ndarray
+            (..., merged bin).
+        """
+        if self.groups[-1] + 1 == len(self.groups) and self.used.all():
+            return values
+        starts = np.flatnonzero(np.diff(self.groups, prepend=-1))
+        return np.add.reduceat(np.where(self.used, values, 0), starts, -1)
 
 
 @computation()

@@ -53,7 +53,8 @@ def draw_amplitudes(
     for k in reversed(range(size)):
         mean = vector[k] / roots[k]
         if k < first:
-            z = ndtri(uniforms[k])
+            # This is Φ⁻¹, by the quicker function. Only a bound would need precise tails.
+            z = (2 * uniforms[k] - 1).erfinv_().mul_(math.sqrt(2))
             log_density.addcmul_(z, z, value=-0.5)
         else:
             low = lower[k - first] * roots[k] - mean

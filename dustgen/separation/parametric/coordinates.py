@@ -16,6 +16,7 @@ class BoxCoordinates:
         thermal = [name.endswith(".temperature") for name in names]
         self.lower, self.upper = lower[:, None], upper[:, None]
         self.inverted = lower.new_tensor(thermal).bool()[:, None] & (self.lower > 0)
+        self._inverted_rows = self.inverted[:, 0].nonzero()[:, 0].tolist()
         start, end = self._straighten(self.lower), self._straighten(self.upper)
         self.centre, self.half_range = (start + end) / 2, (end - start) / 2
 
@@ -37,8 +38,16 @@ class BoxCoordinates:
 
     def log_flat_prior(self, x: Tensor) -> Tensor:
         """The log density of such x, (..., draw)."""
-        return (self.slope(self.parameters(x)) / (self.upper - self.lower)).prod(-2).abs().log()
+        log_density = (self.half_range / (self.upper - self.lower)).abs().log().sum() + 0 * x.sum(
+            -2
+        )
+        for row in self._inverted_rows:
+            log_density -= 2 * (self.centre[row] + self.half_range[row] * x[..., row, :]).log()
+        return log_density
 
     def _straighten(self, theta: Tensor) -> Tensor:
         """This is its own inverse."""
-        return torch.where(self.inverted, 1 / theta, theta)
+        straight = theta.clone()
+        for row in self._inverted_rows:
+            straight[..., row, :].reciprocal_()
+        return straight

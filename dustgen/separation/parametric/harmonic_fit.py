@@ -8,9 +8,11 @@ C = A(θ) S Aᵀ + 1. With the amplitudes' covariance S fitted in every bin, the
 where n counts the bin's modes, Ĉ is the measured covariance, P projects out the columns of A, and
 the λ_i are the eigenvalues of Ĉ within those columns. Noise alone gives eigenvalues up to
 λ₀ = (1 + √(components / n))² (Marchenko & Pastur 1967). Below that the cost does not depend on A,
-so modes that hold only noise do not move θ.
+so modes that hold only noise do not move θ. Without g, the cost is the plain sum of
+χ² over the pixels, which is the field's usual one. That is used wherever it is nearly as precise.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +22,7 @@ from scipy.special import chdtri
 from torch import Tensor
 
 from dustgen.separation.parametric.region_modes import RegionModes
+from dustgen.separation.parametric.region_scales import RegionScales
 from dustgen.separation.parametric.shared import (
     SharedFit,
     minimise,
@@ -32,11 +35,13 @@ from dustgen.sky import least_squares as lsq
 
 FALSE_ALARM = 1e-3
 """The chance that noise alone makes a region's mean, or one of its bins, seem not to fit."""
+NEARLY_AS_PRECISE = 1.25
+"""The plain χ² is used in a region if it raises no parameter's variance by more than this."""
+
+Region = RegionModes | RegionScales
 
 
-def fit_cross_spectra(
-    problem: Problem, regions: Sequence[RegionModes], shared: list[str]
-) -> SharedFit:
+def fit_cross_spectra(problem: Problem, regions: Sequence[Region], shared: list[str]) -> SharedFit:
     """The shared parameters of each region.
 
     The mean of a region is used only if the maps have zero levels, and the model fits it. Bins
@@ -57,6 +62,8 @@ def fit_cross_spectra(
         if not cost.widen_noise(values):
             break
         values, converged = cost.minimise(values)
+    if cost.prefer_plain_chi2(values):
+        values, converged = cost.minimise(values)
     covariance = cost.covariance(values)
     return SharedFit(values, converged, covariance, covariance)
 
@@ -71,6 +78,8 @@ class _BinTerms:
         The two terms of the cost, for one mode.
     pull, curvature
         Minus half the gradient of the cost, and half its expected curvature, for one mode.
+    scatter
+        The covariance of the pull under independent noise, for one mode.
     filters
         (bin, shared, band, band): the pull is residual · (filter × data).
     """
@@ -79,13 +88,14 @@ class _BinTerms:
     inside: Tensor
     pull: Tensor
     curvature: Tensor
+    scatter: Tensor
     filters: Tensor
 
 
 class _CrossSpectrumCost:
     """−2 ln L of each region. The bins of all regions and fields are held in one list."""
 
-    def __init__(self, problem: Problem, regions: Sequence[RegionModes], shared: list[str]) -> None:
+    def __init__(self, problem: Problem, regions: Sequence[Region], shared: list[str]) -> None:
         self.model, self.regions, self.shared = problem.model, regions, shared
         self.bounds = problem.bounds(shared)[..., None]
         self.priors = problem.priors(shared)
@@ -94,6 +104,7 @@ class _CrossSpectrumCost:
         self.defaults = self.tensor(defaults)
 
         bands, fields = problem.data.shape[2], problem.data.shape[1]
+        self.fields = fields
         spectra = [region.cross_spectra().reshape(-1, bands, bands) for region in regions]
         power = [region.noise_power.reshape(bands, -1).T for region in regions]
         self.sizes = [len(part) for part in spectra]
@@ -101,6 +112,7 @@ class _CrossSpectrumCost:
         self.count = self.tensor(np.concatenate([np.tile(r.modes_in_bin, fields) for r in regions]))
         self.noise = self.tensor(np.sqrt(np.concatenate(power)))
         self.extra_noise = torch.ones_like(self.count)
+        self.is_plain = torch.zeros_like(self.count, dtype=torch.bool)
         # A square root of Ĉ stands in for the modes, and keeps the precision of faint residuals.
         whitened = self.tensor(np.concatenate(spectra)) / self.noise[:, None]
         whitened /= self.noise[..., None]
@@ -119,14 +131,13 @@ class _CrossSpectrumCost:
         curvature = self._total(bins.curvature)[..., active]
         return with_priors(x, cost, curvature, self._total(bins.pull)[..., active], self.priors)
 
-    def regions_with_offsets(self, values: Tensor) -> list[RegionModes]:
+    def regions_with_offsets(self, values: Tensor) -> list[Region]:
         """The regions whose mean is further from the model than its noise explains."""
         mixing = self._mixing(values)[0].cpu().numpy()
         misfits = []
         for region, columns in zip(self.regions, mixing, strict=True):
-            is_scalar = not getattr(region.modes, "spin_two", False)
-            freedom = (columns.shape[0] - columns.shape[1]) * region.values.shape[1]
-            if region.mean_subtracted or not is_scalar or freedom < 1:
+            freedom = (columns.shape[0] - columns.shape[1]) * self.fields
+            if region.mean_subtracted or not region.has_mean or freedom < 1:
                 continue
             chi2 = 0.0
             for mean, variance in zip(region.mean.T, region.mean_variance.T, strict=True):
@@ -150,20 +161,42 @@ class _CrossSpectrumCost:
         self.extra_noise = excess.where(excess > limit, 1.0).sqrt()
         return not torch.allclose(former, self.extra_noise, rtol=0.1)
 
+    def prefer_plain_chi2(self, values: Tensor) -> bool:
+        """Take the plain χ² in the regions that lose little by it. Returns whether any does."""
+        if not self.regions[0].has_independent_modes:
+            return False
+        variances = []
+        for is_plain in (False, True):
+            self.is_plain.fill_(is_plain)
+            bins = self._fit(values)
+            inverse = lsq.invert(self._total(bins.curvature) + self._prior[..., None]).movedim(
+                -1, 0
+            )
+            scatter = self._total(bins.scatter).movedim(-1, 0) + self._prior
+            variances.append((inverse @ scatter @ inverse).diagonal(0, 1, 2))
+        chosen = ((variances[1] / variances[0]).log().abs() < math.log(NEARLY_AS_PRECISE)).all(1)
+        self.is_plain = chosen[self.region]
+        return bool(chosen.any())
+
+    @property
+    def _prior(self) -> Tensor:
+        """The precision of the Gaussian priors, and of a uniform draw between the bounds."""
+        lower, upper = self.bounds[..., 0]
+        return torch.diag(self.priors[1] + 12 / (upper - lower).square().clamp(max=1e12))
+
     def covariance(self, values: Tensor) -> Tensor:
         """H⁻¹ V H⁻¹, (region, shared, shared), with H the curvature and V the variance of the pull.
 
         No parameter is less certain than a uniform draw between its bounds.
         """
         bins = self._fit(values)
-        lower, upper = self.bounds[..., 0]
-        prior = torch.diag(self.priors[1] + 12 / (upper - lower).square().clamp(max=1e12))
+        prior = self._prior
         # In the maps' own unit. The data hold the extra noise, but the regions' model does not.
         scale = self.noise[:, None, :, None] * self.noise[:, None, None, :]
         filters = bins.filters / (scale * self.extra_noise[:, None, None, None])
         scatter = []
         for region, part in zip(self.regions, filters.split(self.sizes), strict=True):
-            by_field = part.unflatten(0, (region.values.shape[1], -1)).movedim(2, 0)
+            by_field = part.unflatten(0, (self.fields, -1)).movedim(2, 0)
             scatter.append(region.score_covariance(by_field.cpu().numpy()))
         curvature = self._total(bins.curvature) + prior[..., None]
         inverse = lsq.invert(curvature).movedim(-1, 0)
@@ -201,14 +234,23 @@ class _CrossSpectrumCost:
         is_signal = power > edge
         inside = torch.where(is_signal, edge * (1 + (power / edge).log()), power).sum(1)
         weight = torch.where(is_signal, 1 - edge / power, 0.0)
+        inside, weight = (
+            inside.where(~self.is_plain, 0.0),
+            weight.where(~self.is_plain[:, None], 1.0),
+        )
 
         # Rows of the amplitudes that the shared parameters belong to, for each principal axis.
         owners = [self.model.amplitudes.index(owner_of(name)) for name in self.shared]
         amplitudes = torch.linalg.solve_triangular(triangle, axes, upper=True)[:, owners]
         estimator = (amplitudes * weight[:, None]) @ (basis @ axes).mT
         pull = ((slopes.mT @ residual) * (estimator @ data)).sum(-1)
-        signal = (amplitudes * (weight * (power - 1))[:, None]) @ amplitudes.mT
-        filters = slopes.mT[..., None] * estimator[:, :, None]
+        signal = (amplitudes * (weight * (power - 1).clamp(min=0))[:, None]) @ amplitudes.mT
+        power_of_amplitudes = (amplitudes * (weight**2 * power)[:, None]) @ amplitudes.mT
         return _BinTerms(
-            residual.square().sum((1, 2)), inside, pull, slopes.mT @ slopes * signal, filters
+            outside=residual.square().sum((1, 2)),
+            inside=inside,
+            pull=pull,
+            curvature=slopes.mT @ slopes * signal,
+            scatter=slopes.mT @ slopes * power_of_amplitudes,
+            filters=slopes.mT[..., None] * estimator[:, :, None],
         )

@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from dustgen.runtime import Progress, generator, part_of
 from dustgen.separation.channels import Channels
@@ -15,39 +16,111 @@ from dustgen.separation.parametric.estimates import Estimates
 from dustgen.separation.parametric.placement import Placement
 from dustgen.separation.parametric.settings import ParametricSettings, region_labels
 from dustgen.separation.parametric.shared import Regions
-from dustgen.separation.parametric.solution import solve
+from dustgen.separation.parametric.solution import best_fit, solve
 from dustgen.separation.problem import Problem, take
 from dustgen.separation.result import BAD_INPUT, Separation, make_result, place
 from dustgen.sky.components import Component
+from dustgen.sky.fitting import Fit
 
 FEW_PIXELS = 256
 """Draws are kept by default for at most this many pixels."""
 
 
 def parametric(
-    data: Channels, settings: ParametricSettings, *, seed: int, progress: Progress | None
-) -> Separation:
-    """Fit emission laws to every pixel. I is fitted alone, Q with U, and E with B."""
-    if data.maps.beams is not None:
-        data = data.matched()
-    device = data.values.device
-    labels = torch.tensor(region_labels(settings.regions, data.maps), device=device)
+    skies: Sequence[Channels],
+    settings: ParametricSettings,
+    *,
+    seeds: Sequence[int],
+    progress: Progress | None,
+) -> list[Separation]:
+    """Fit emission laws to every pixel of some skies. I is fitted alone, Q with U, and E with B."""
+    skies = [data if data.maps.beams is None else data.matched() for data in skies]
+    labels = torch.tensor(region_labels(settings.regions, skies[0].maps)).to(skies[0].values.device)
     if settings.posterior and settings.keep_samples is None:
         settings = replace(settings, keep_samples=len(labels) <= FEW_PIXELS)
-    random = generator(seed, device=device)
+    tasks = [_tasks(data, settings, labels) for data in skies]
+    if len(skies) > 1:
+        for of_one_group in zip(*tasks, strict=True):
+            _fit_together(of_one_group)
 
-    groups = settings.limited_problems(data)
+    results = []
+    for index, (data, seed) in enumerate(zip(skies, seeds, strict=True)):
+        random = generator(seed, device=data.values.device)
+        report = part_of(progress, index, len(skies))
+        results.append(_separated(data, tasks[index], settings, random, report))
+    return results
+
+
+@dataclass
+class _Task:
+    """A group of `fields` of one sky. Its `usable` pixels may already have a `first` fit."""
+
+    fields: list[int]
+    problem: Problem
+    usable: Tensor
+    regions: Regions | None
+    first: Fit | None = None
+
+
+def _tasks(data: Channels, settings: ParametricSettings, labels: Tensor) -> list[_Task]:
+    tasks = []
+    for fields, problem in settings.limited_problems(data):
+        shared = [name for name in problem.spectral if name in settings.shared]
+        usable = problem.has_enough_bands(shared) & labels.isfinite()
+        tasks.append(
+            _Task(
+                fields,
+                problem,
+                usable,
+                Regions(shared, labels, settings.by_scale)[usable] if shared else None,
+            )
+        )
+    return tasks
+
+
+def _fit_together(tasks: Sequence[_Task]) -> None:
+    """Fit the pixels of several skies as one batch, so that a few slow ones are waited for once."""
+    if tasks[0].regions or not all(task.usable.any() for task in tasks):
+        return
+    problems = [task.problem[task.usable] for task in tasks]
+    joined = replace(
+        problems[0],
+        data=torch.cat([problem.data for problem in problems]),
+        noise=torch.cat([problem.noise for problem in problems]),
+        fixed={name: torch.cat([p.fixed[name] for p in problems]) for name in problems[0].fixed},
+    )
+    found, start = best_fit(joined, None, None), 0
+    for task, problem in zip(tasks, problems, strict=True):
+        task.first = _of_pixels(found, slice(start, start + len(problem)))
+        start += len(problem)
+
+
+def _of_pixels(found: Fit, pixels: slice) -> Fit:
+    parts: dict[str, Any] = {}
+    for key, x in vars(found).items():
+        parts[key] = {name: x[name][pixels] for name in x} if isinstance(x, dict) else x[pixels]
+    return Fit(**parts)
+
+
+def _separated(
+    data: Channels,
+    tasks: list[_Task],
+    settings: ParametricSettings,
+    random: Generator,
+    progress: Progress | None,
+) -> Separation:
+    """The result for one sky."""
     parts: dict[str, Component] = {}
     maps: dict[str, dict[str, Tensor]] = defaultdict(dict)
     freedom = torch.zeros_like(data.values[0])
     offsets = torch.zeros_like(data.scale)
-    for index, (fields, problem) in enumerate(groups):
-        shared = [name for name in problem.spectral if name in settings.shared]
-        usable = problem.has_enough_bands(shared) & labels.isfinite()
-        regions = Regions(shared, labels)[usable] if shared else None
+    for index, task in enumerate(tasks):
+        fields, problem, usable = task.fields, task.problem, task.usable
         placement = Placement.of(data, fields)
-        report = part_of(progress, index, len(groups))
-        found = solve(problem[usable], regions, placement[usable], settings, random, report)
+        report = part_of(progress, index, len(tasks))
+        found = solve(
+            problem[usable], task.regions, placement[usable], task.first, settings, random, report
+        )
 
         parts |= {part.name: part for part in problem.model.components}
         for kind, named in _pixel_values(problem, placement, found).items():
@@ -99,6 +172,8 @@ def _pixel_values(
 def _on_map(name: str, values: Tensor, pixels: Tensor, data: Channels) -> Tensor:
     """Values (..., pixel, field) as maps (..., field, y, x). Other pixels are NaN, and flagged."""
     shape = (*values.shape[:-2], values.shape[-1], math.prod(data.maps.shape))
+    if len(pixels) == shape[-1]:
+        return values.mT.unflatten(-1, data.maps.shape)
     maps = values.new_full(shape, BAD_INPUT if name == "flag" else torch.nan)
     maps[..., pixels] = values.mT
     return maps.unflatten(-1, data.maps.shape)
@@ -106,11 +181,16 @@ def _on_map(name: str, values: Tensor, pixels: Tensor, data: Channels) -> Tensor
 
 def _emission(problem: Problem, part: Component, values: dict[str, Tensor]) -> Tensor:
     """What one component adds to the data, (band, pixel, field)."""
+    spectral = [f"{part.name}.{key}" for key in part.parameters] + [part.name] * part.absorbs
+    varying = [name for name in spectral if name in values and values[name].diff(dim=0).any()]
+    if not varying:
+        first = {name: x[:1] for name, x in values.items()}
+        return (problem.model.spectrum(part, first)[0].mT * values[part.name].T).mT
     emission = []
-    for batch in torch.arange(len(values[part.name]), device=problem.data.device).split(BATCH):
-        some = take(values, batch)
+    for start in range(0, len(values[part.name]), BATCH):
+        some = {name: x[start : start + BATCH].T for name, x in values.items()}
         emission.append(problem.model.spectrum(part, some)[0] * some[part.name])
-    return torch.cat(emission, 1)
+    return torch.cat(emission, 2).mT
 
 
 def _diagnostics(

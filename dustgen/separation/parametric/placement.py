@@ -1,5 +1,6 @@
 """Where the pixels of a problem lie on their map, and how their noise is correlated there."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from dustgen.maps.noise_power import noise_shape
 from dustgen.separation.channels import Channels
 from dustgen.separation.model_settings import by_pixel
 from dustgen.separation.parametric.region_modes import GridNoise, RegionModes
+from dustgen.separation.parametric.region_scales import RegionScales, cell_keys
 from dustgen.separation.problem import Problem
 from dustgen.separation.smoothing_error import SmoothingError
 
@@ -64,12 +66,28 @@ class Placement:
         values = maps.reshape(*maps.shape[:-2], -1)[..., self.pixels.cpu().numpy()]
         return torch.tensor(values.T, device=self.pixels.device)
 
-    def region_modes(self, problem: Problem, labels: Tensor) -> list[RegionModes]:
-        """The modes of each region, from its pixels that have every band."""
-        values, rms = self.to_maps(problem.data), self.to_maps(problem.noise)
-        numbers = self.to_maps(torch.where(problem.complete, labels + 1, 0))
+    def region_modes(
+        self, problem: Problem, labels: Tensor, usable: Tensor
+    ) -> Sequence[RegionModes | RegionScales]:
+        """The modes of each region, from those `usable` pixels, which have every band."""
         count = int(labels.max()) + 1
+        if self.grid.spectrum.is_white:
+            return self._region_scales(problem, labels.where(usable, count).cpu().numpy(), count)
+        values, rms = self.to_maps(problem.data), self.to_maps(problem.noise)
+        numbers = self.to_maps(torch.where(usable, labels + 1, 0))
         return [RegionModes(values, rms, numbers == n + 1, self.grid) for n in range(count)]
+
+    def _region_scales(
+        self, problem: Problem, labels: np.ndarray, count: int
+    ) -> list[RegionScales]:
+        keys = cell_keys(self.grid.maps)[self.pixels.cpu().numpy()]
+        order = np.argsort(labels * (keys.max() + 1) + keys)
+        values, rms = problem.data.cpu().contiguous().numpy(), problem.noise.cpu().numpy()
+        regions = []
+        for pixels in np.split(order, np.bincount(labels, minlength=count).cumsum())[:count]:
+            own_rms = rms[:1] if problem.has_even_noise else rms[pixels]
+            regions.append(RegionScales(values.take(pixels, 0), own_rms, keys[pixels]))
+        return regions
 
     def correlated_over_white(self, weights: Tensor) -> Tensor:
         """The variance of Σ weights × noise over what white noise gives, (field, band).

@@ -16,7 +16,9 @@ from torch import Generator, Tensor
 from dustgen.errors import DustgenError
 from dustgen.separation.parametric.amplitudes import draw_amplitudes, half_log_det
 from dustgen.separation.parametric.coordinates import BoxCoordinates
+from dustgen.separation.parametric.law_table import LawTable
 from dustgen.separation.problem import Problem
+from dustgen.sky.components import Component
 from dustgen.sky.laws import Spectrum
 
 Prior = Literal["jeffreys", "flat", "volume"]
@@ -37,6 +39,7 @@ class Posterior:
                 "and finite bounds on each free spectral parameter"
             )
         self.coordinates = BoxCoordinates(self.spectral, *problem.bounds(self.spectral))
+        self.tables = {part.name: LawTable.of(problem, part) for part in problem.model.components}
 
         # `draw_amplitudes` wants the amplitudes that have bounds last.
         bounded = [name for name in problem.linear if problem.bounds([name]).isfinite().any()]
@@ -70,7 +73,7 @@ class Posterior:
     def batch(self) -> int:
         """The pixels times draws to weigh at once: to fill a GPU, or to stay in a CPU's cache."""
         nodes = sum(len(band.nodes) for band in self.problem.model.bands)
-        return max((2**17 if self.data.device.type == "cpu" else 2**25) // nodes, 1)
+        return max((2**20 if self.data.device.type == "cpu" else 2**25) // nodes, 1)
 
     def best_of(self, names: list[str]) -> Tensor:
         """The best fit of some spectral parameters, (pixel, parameter)."""
@@ -108,7 +111,7 @@ class Posterior:
         """
         model = self.problem.model
         values = self.best | dict(zip(self.spectral, theta[:, None], strict=True))
-        spectra = {part.name: model.spectrum(part, values) for part in model.components}
+        spectra = {part.name: self._spectrum(part, values) for part in model.components}
         start = torch.stack([self.best[name] for name in self.linear])
         chi2, matrix, vector = self._equations(values, spectra)
         amplitudes, log_q = self._draw(start, matrix, vector, uniforms)
@@ -130,6 +133,10 @@ class Posterior:
             log_p.masked_fill_(self.problem.limit.broken(values)[0], -torch.inf)
         parameters = torch.cat([amplitudes.flatten(0, 1), theta])
         return log_p.nan_to_num(-torch.inf, -torch.inf, -torch.inf), parameters
+
+    def _spectrum(self, part: Component, values: dict[str, Tensor]) -> Spectrum:
+        table = self.tables[part.name]
+        return table(values) if table else self.problem.model.spectrum(part, values)
 
     def _residual(self, values: dict[str, Tensor], spectra: dict[str, Spectrum]) -> Tensor:
         """(data − emission) / noise, (band, field, pixel, draw)."""
@@ -153,9 +160,9 @@ class Posterior:
         columns = [model.derivative(name, spectra, values) * self.weight for name in self.linear]
         matrix = residual.new_empty(size, size, self.weight.shape[1], *residual.shape[2:])
         for i, j in combinations_with_replacement(range(size), 2):
-            matrix[i, j] = matrix[j, i] = (columns[i] * columns[j]).sum(0)
-        vector = torch.stack([(column * residual).sum(0) for column in columns])
-        return residual.square().sum(0), matrix, vector
+            matrix[i, j] = matrix[j, i] = _over_bands(columns[i], columns[j])
+        vector = torch.stack([_over_bands(column, residual) for column in columns])
+        return _over_bands(residual, residual), matrix, vector
 
     def _draw(
         self, start: Tensor, matrix: Tensor, vector: Tensor, uniforms: Tensor
@@ -186,8 +193,16 @@ class Posterior:
             owner, _, key = name.partition(".")
             if key:
                 _, slopes = spectra[owner]
-                terms.append((slopes[key]().square() * precision).sum(0).log().mean(0) / 2)
+                terms.append(_over_bands(slopes[key]().square(), precision).log().mean(0) / 2)
             elif name in absorbing:
                 slope = model.derivative(name, spectra, values)
                 terms.append((slope * self.weight).square().sum(0).log().sum(0) / 2)
         return sum(terms, 0.0)
+
+
+def _over_bands(first: Tensor, second: Tensor) -> Tensor:
+    """The sum of the products over the first axis, without a tensor of them all."""
+    total = first[0] * second[0]
+    for one, other in zip(first[1:], second[1:], strict=True):
+        total.addcmul_(one, other)
+    return total

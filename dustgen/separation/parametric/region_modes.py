@@ -104,6 +104,8 @@ class RegionModes:
         The mean power of the windowed noise in each bin, (band, field, bin).
     """
 
+    has_independent_modes = False
+
     def __init__(
         self,
         values: np.ndarray,
@@ -112,6 +114,7 @@ class RegionModes:
         noise: GridNoise,
     ) -> None:
         self.noise = noise
+        self.has_mean = not (noise.spin_two and noise.modes.on_sphere)
         self.whole = bool(inside.all()) and noise.periodic
         self.modes, box = _modes_around(inside, noise)
         self.inside = inside[box]

@@ -1,15 +1,17 @@
 """Best fits in which the pixels of a region share some spectral parameters."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from dustgen.separation.parametric.errors import bounded_errors
 from dustgen.separation.parametric.harmonic_fit import fit_cross_spectra
+from dustgen.separation.parametric.linear import fit_amplitudes
 from dustgen.separation.parametric.pixel_fit import ProfileLikelihood, fit_pixel_sums
 from dustgen.separation.parametric.placement import Placement
-from dustgen.separation.parametric.shared import Regions
+from dustgen.separation.parametric.shared import Regions, SharedFit
 from dustgen.separation.problem import Problem, owner_of
 from dustgen.sky.fitting import Fit, fit
 
@@ -60,35 +62,50 @@ def _fit(
     left_out: Tensor,
     start: dict[str, Tensor],
 ) -> RegionalFit:
-    # The amplitudes are unbounded here, since clipped noise would bias the shared parameters.
-    trusted = problem.data.masked_fill(left_out[:, None, None], torch.nan)
-    profile = ProfileLikelihood(replace(problem.unbounded(), data=trusted), regions, start)
-    if _suits_harmonic_fit(profile.problem, regions, placement):
-        modes = placement.region_modes(profile.problem, regions.labels)
+    if _suits_harmonic_fit(problem, regions, placement, left_out):
+        modes = placement.region_modes(problem, regions.labels, problem.complete & ~left_out)
         shared = fit_cross_spectra(problem, modes, regions.shared)
+        found, response = fit_amplitudes(problem, regions, shared.values)
     else:
-        shared = fit_pixel_sums(profile, placement)
-
-    found = profile.fit_pixels(shared.values)
-    response = profile.terms(profile.problem, found).response.movedim(-1, 0)
+        shared, found, response = _fit_pixels(problem, regions, placement, left_out, start)
     if not problem.zero_levels:
         # The mean of each amplitude is chosen, and does not follow the shared parameters.
         response = response - response[~left_out].mean(0)
     held = problem.holding({name: found.values[name] for name in regions.shared})
-    if left_out.any() or profile.problem.model.parameters != problem.model.parameters:
-        found = fit(held.model, held.data, held.noise, profile.latest | held.fixed)
     errors = _errors(held, regions, found, response, shared.total_covariance)
     converged = found.converged & shared.converged[regions.labels]
     found = replace(found, errors=errors, converged=converged)
     return RegionalFit(**vars(found), shared_covariance=shared.covariance, response=response)
 
 
-def _suits_harmonic_fit(problem: Problem, regions: Regions, placement: Placement) -> bool:
+def _fit_pixels(
+    problem: Problem,
+    regions: Regions,
+    placement: Placement,
+    left_out: Tensor,
+    start: dict[str, Tensor],
+) -> tuple[SharedFit, Fit, Tensor]:
+    """The shared parameters of least χ², the fit of every pixel at those, and its response."""
+    # The amplitudes are unbounded here, since clipped noise would bias the shared parameters.
+    trusted = problem.data.masked_fill(left_out[:, None, None], torch.nan)
+    profile = ProfileLikelihood(replace(problem.unbounded(), data=trusted), regions, start)
+    shared = fit_pixel_sums(profile, placement)
+    found = profile.fit_pixels(shared.values)
+    response = profile.terms(profile.problem, found).response.movedim(-1, 0)
+    if left_out.any() or profile.problem.model.parameters != problem.model.parameters:
+        held = problem.holding({name: found.values[name] for name in regions.shared})
+        found = fit(held.model, held.data, held.noise, profile.latest | held.fixed)
+    return shared, found, response
+
+
+def _suits_harmonic_fit(
+    problem: Problem, regions: Regions, placement: Placement, left_out: Tensor
+) -> bool:
     """Whether each region is a map of its own with one mixing matrix, and has most of its bands."""
-    if not placement.grid.is_image or regions.count > MOST_REGIONS:
+    if not (regions.by_scale and placement.grid.is_image) or regions.count > MOST_REGIONS:
         return False
-    complete = regions.total(problem.complete.double())
-    partial = regions.total(problem.data.isfinite().any((1, 2)).double())
+    complete = regions.total((problem.complete & ~left_out).double())
+    partial = regions.total(((problem.data_count > 0) & ~left_out).double())
     # Offsets are measured on the complete pixels, so the others would add little.
     least = partial / 2 if problem.zero_levels else 0
     is_large = complete.median() >= LEAST_PIXELS and (complete > least).all()
@@ -107,9 +124,13 @@ def _errors(
     bounded = torch.linalg.solve_ex(identity + covariance * extra_precision[:, None], covariance)
 
     errors = bounded_errors(held, found)
-    from_shared = (response @ bounded.result[regions.labels] * response).sum(-1)
+    slopes = response.permute(2, 1, 0)
+    in_pixels = bounded.result.permute(1, 2, 0)[..., regions.labels]
+    from_shared = torch.zeros_like(slopes[0])
+    for first, second in product(range(len(slopes)), repeat=2):
+        from_shared.addcmul_(slopes[first] * in_pixels[first, second], slopes[second])
     sizes = [error.shape[1] for error in errors.values()]
-    for name, more in zip(list(errors), from_shared.split(sizes, 1), strict=True):
+    for name, more in zip(list(errors), from_shared.T.split(sizes, 1), strict=True):
         errors[name] = (errors[name].square() + more).sqrt()
 
     # Where most pixels leave a spectral parameter as loose as a uniform draw, a shared parameter

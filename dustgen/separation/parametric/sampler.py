@@ -55,6 +55,8 @@ LARGEST_POOL = 2**20
 """The most that one effort adds to a pool, unless even more draws are to be kept."""
 PIECE = 2**13
 """The most draws of a pixel that a mixture handles at once, since each component copies them."""
+DRAWS_AT_ONCE = 2**18
+"""Of all the pixels that a CPU samples together."""
 WIDTH_ERROR = 0.02
 """The largest fractional Monte Carlo error of a standard deviation in a converged pixel."""
 
@@ -136,7 +138,7 @@ def _sample(
     count = max(min(kept * effort.thin, LARGEST_POOL), kept)
     held = count + (earlier.count if earlier else 0)
     check_memory((sum(posterior.rows.values()), held), 48, "ask for fewer draws or chains")
-    size = max((2**18 if pixels.device.type == "cpu" else 2**24) // held, 1)
+    size = max((DRAWS_AT_ONCE if pixels.device.type == "cpu" else 2**24) // held, 1)
 
     for batch in torch.arange(len(pixels), device=pixels.device).split(size):
         part = pixels[batch]
@@ -150,7 +152,9 @@ def _sample(
         done = precise | last
         ready = done.nonzero()[:, 0]
         if len(ready):
-            found = _chains(part[ready], pool[ready], precise[ready], shape, generator)
+            found = _chains(
+                part[ready], pool if done.all() else pool[ready], precise[ready], shape, generator
+            )
             done[ready] = found.converged | last
             if done.any():
                 yield found[done[ready]]

@@ -31,6 +31,8 @@ class ParametricSettings(SkyModelSettings):
         Spectral parameters with one value in each region.
     regions
         The side of square tiles in pixels, or a map of labels. By default the map is one region.
+    by_scale
+        Whether each scale is weighted by its own noise. If not, the fit is the plain χ² of pixels.
     positive
         Whether foregrounds are positive in intensity.
     index_limit
@@ -49,6 +51,7 @@ class ParametricSettings(SkyModelSettings):
 
     shared: Sequence[str] = ()
     regions: Any = None
+    by_scale: bool = True
     positive: bool = True
     index_limit: Sequence[float] | None = (-4.0, -2.0)
     posterior: bool = False

@@ -18,10 +18,14 @@ NODES = 10
 
 @dataclass(frozen=True)
 class Regions:
-    """The shared parameters, and the region of each pixel, numbered from 0 without gaps."""
+    """The shared parameters, and the region of each pixel, numbered from 0 without gaps.
+
+    Unless `by_scale`, they are always fitted to the plain sum of χ² over the pixels.
+    """
 
     shared: list[str]
     labels: Tensor
+    by_scale: bool = True
 
     def __getitem__(self, pixels: Tensor) -> "Regions":
         return replace(self, labels=self.labels[pixels].unique(return_inverse=True)[1])
@@ -29,6 +33,10 @@ class Regions:
     @property
     def count(self) -> int:
         return int(self.labels.max()) + 1
+
+    def members(self) -> tuple[Tensor, ...]:
+        """The rising indices of the pixels of each region."""
+        return self.labels.argsort(stable=True).split(self.labels.bincount().tolist())
 
     def total(self, x: Tensor, axis: int = -1) -> Tensor:
         """Sums over the pixels of each region."""

@@ -27,21 +27,24 @@ def solve(
     problem: Problem,
     regions: Regions | None,
     placement: Placement,
+    first: Fit | None,
     settings: ParametricSettings,
     random: Generator,
     progress: Progress | None,
 ) -> Estimates:
-    """Fit every pixel that has enough data."""
+    """Fit every pixel that has enough data. `first` is their best fit, if that has been made."""
     _check_any(problem)
     shared = regions.shared if regions else []
     tested = torch.arange(len(problem), device=problem.data.device)
-    if regions is None and len(problem) > 8 * TRIAL_PIXELS:
+    if regions is None and first is None and len(problem) > 8 * TRIAL_PIXELS:
         tested = tested[torch.randperm(len(problem), generator=generator(0))[:TRIAL_PIXELS]]
 
     def fit_tested(task: Problem) -> Fit:
-        return best_fit(task[tested], regions, placement[tested])
+        if len(tested) < len(task):
+            return best_fit(task[tested], regions, placement[tested])
+        return best_fit(task, regions, placement)
 
-    found = fit_tested(problem)
+    found = first or fit_tested(problem)
     levels = find_zero_levels(problem, placement, shared, tested, found, fit_tested)
     if levels:
         problem = levels.subtracted(problem)
@@ -70,7 +73,7 @@ def solve(
         )
         converged = summarise(batches, rows, settings, estimates)
     else:
-        weighted = weight_by_mode(problem, found, shared, placement)
+        weighted = weight_by_mode(problem, found, shared, placement) if settings.by_scale else found
         estimates.values = {name: weighted.values[name] for name in problem.model.free}
         estimates.errors = weighted.errors
         converged = found.converged
@@ -87,13 +90,16 @@ def solve(
 def best_fit(
     problem: Problem,
     regions: Regions | None,
-    placement: Placement,
+    placement: Placement | None,
     progress: Progress | None = None,
 ) -> Fit:
-    """The maximum of the likelihood times the Gaussian priors, within all the limits."""
+    """The maximum of the likelihood times the Gaussian priors, within all the limits.
+
+    Only regions need the `placement`.
+    """
 
     def maximise(task: Problem, start: dict[str, Tensor]) -> Fit:
-        if regions:
+        if regions and placement:
             return fit_regions(task, regions, placement, start)
         return fit(task.model, task.data, task.noise, task.fixed | start, progress=progress)
 

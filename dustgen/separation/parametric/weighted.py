@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Generator, Tensor
 
+from dustgen.separation.diagnostics import ranked
 from dustgen.separation.metropolis import uniform
 from dustgen.separation.parametric.mixture import effective_number
 
@@ -67,12 +68,12 @@ class WeightedDraws:
     @cached_property
     def remoteness(self) -> Tensor:
         """The largest z² of each draw's parameters, where z = (θ − mean) / σ: (pixel, draw)."""
-        return (self._squares / self.sigma[..., None].square()).amax(1).nan_to_num(0, 0)
+        return self._z_squared.amax(1).nan_to_num(0, 0)
 
     def width_error(self) -> Tensor:
         """The fractional Monte Carlo error of each pixel's worst σ: ½ √Σ w² (z² − 1)²."""
-        excess = self._squares / self.sigma[..., None].square() - 1
-        return excess.mul_(self.weights[:, None]).norm(dim=-1).amax(1) / 2
+        excess = self._z_squared - 1
+        return excess.mul_(self.weights[:, None].float()).norm(dim=-1).amax(1) / 2
 
     def resample(self, count: int, generator: Generator) -> Tensor:
         """Draws of equal weight, (pixel, row, draw).
@@ -81,17 +82,21 @@ class WeightedDraws:
         their due to within one draw. They come back in their first order, with the copies of a draw
         side by side as in a Metropolis chain, so that R-hat and the effective size allow for them.
         """
-        outwards = self.remoteness.float().argsort(-1)
+        outwards = ranked(self.remoteness)[1]
         cumulative = self.weights.gather(-1, outwards).cumsum(-1)
         steps = torch.arange(count, device=cumulative.device)
         levels = (steps + uniform(cumulative[:, :1], generator)) / count * cumulative[:, -1:]
         picks = torch.searchsorted(cumulative, levels).clamp(max=cumulative.shape[1] - 1)
-        chosen = outwards.gather(-1, picks).sort(-1).values
+        chosen = ranked(outwards.gather(-1, picks))[0]
         return self.parameters.gather(-1, chosen[:, None].expand(-1, self.parameters.shape[1], -1))
 
     @cached_property
     def _squares(self) -> Tensor:
         return (self.parameters - self.mean[..., None]).square_()
+
+    @cached_property
+    def _z_squared(self) -> Tensor:
+        return (self._squares * self.sigma[..., None] ** -2).float()
 
     def _average(self, values: Tensor) -> Tensor:
         return (values @ self.weights[..., None])[..., 0]

@@ -87,23 +87,24 @@ def find_zero_levels(
     usable = problem.complete & ~placement.unmatched
     if not placement.grid.is_image or usable.sum() < LEAST_PIXELS:
         return None
-    excess, degrees = _excess(problem[pixels], found, usable[pixels], shared)
+    tested = problem if len(pixels) == len(problem) else problem[pixels]
+    excess, degrees = _excess(tested, found, usable[pixels], shared)
     # Correlated noise leaves fewer independent pixels, unless those tested lie far apart.
     sampled_area = max(placement.grid.noise_area * len(pixels) / len(problem), 1.0)
     if not excess > max(LEAST_EXCESS, 5 * (2 * sampled_area / degrees) ** 0.5):
         return None
 
-    usable[pixels] &= ~problem[pixels].outliers(found.chi2, factor=30)
+    usable[pixels] &= ~tested.outliers(found.chi2, factor=30)
     levels = _from_fluctuations(problem[usable], placement[usable], shared)
     # Spectra that vary leave a mean residual, which belongs to the offsets too.
     found = refit(levels.subtracted(problem))
-    typical = usable[pixels] & ~problem[pixels].outliers(found.chi2)
-    weights = problem.noise[pixels][typical] ** -2
+    typical = usable[pixels] & ~tested.outliers(found.chi2)
+    weights = tested.noise[typical] ** -2
     shift = (found.residual[typical] * weights).sum(0) / weights.sum(0)
     levels = replace(levels, offsets=levels.offsets + shift)
-    chi2 = ((found.residual - shift) / problem.noise[pixels]).square().sum((1, 2))
+    chi2 = ((found.residual - shift) / tested.noise).square().sum((1, 2))
     found = replace(found, chi2=chi2)
-    left, _ = _excess(problem.unbounded()[pixels], found, usable[pixels], shared)
+    left, _ = _excess(tested.unbounded(), found, usable[pixels], shared)
     return levels if left < excess / 2 else None
 
 
@@ -123,14 +124,16 @@ def _from_fluctuations(problem: Problem, placement: Placement, shared: list[str]
     model, names = problem.model, problem.spectral
     spectra, spectral_errors = {}, {}
     if names:
-        modes = placement.region_modes(problem, torch.zeros_like(placement.pixels))
+        modes = placement.region_modes(
+            problem, torch.zeros_like(placement.pixels), problem.complete
+        )
         found = fit_cross_spectra(replace(problem, zero_levels=False), modes, names)
         spectra = dict(zip(names, found.values[:, 0], strict=True))
         spectral_errors = dict(zip(names, found.covariance[0].diag().sqrt().tolist(), strict=True))
     mixing = model.mixing(spectra).to(problem.data)
 
     # Least squares for each field: (field, component, band).
-    noise = problem.noise.median(0).values
+    noise = problem.noise.contiguous().median(0).values
     estimator = unmixing(mixing / noise[..., None])
     mean = problem.data.mean(0)
     fluctuations = torch.einsum("fcb,pfb->cpf", estimator, (problem.data - mean) / noise)
