@@ -69,13 +69,16 @@ def _show_as_example(maps: "Maps", lmin: float | None, lmax: float | None) -> No
         advice = "for flat realisations of one region, cut a --patch LON,LAT,SIZE"
         typer.echo(row("example", f"a whole sky gives new skies with its large scales; {advice}"))
         return
-    from dustgen.synthesis import Model, estimate_cost
+    from dustgen.synthesis.cost import estimate_cost
+    from dustgen.synthesis.description import preview
 
     typer.echo(row("cost", str(estimate_cost(maps))))
     try:
         # Nothing that is shown depends on the convention of Q and U.
-        explain(Model(maps.replace(convention=None), lmin=lmin, lmax=lmax), maps)
+        rows = preview(maps.replace(convention=None), lmin, lmax)
     except DustgenError as error:
         if lmin is not None or lmax is not None:
             raise
-        typer.echo(row("caution", f"these maps cannot serve as an example: {error}"))
+        rows = [("caution", f"these maps cannot serve as an example: {error}")]
+    for heading, text in rows:
+        typer.echo(row(heading, text))

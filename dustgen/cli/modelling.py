@@ -1,6 +1,7 @@
 """What the commands that fit, show and use a model share."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -71,9 +72,7 @@ def _files_of(text: str) -> list[str]:
 
 def model_path(inputs: Inputs, *, for_given: tuple[str, ...] = ()) -> str | None:
     """The input, if it is a model. Of the options for reading maps, only `for_given` may be set."""
-    from dustgen.synthesis.model_file import is_model_file
-
-    if not inputs.paths or len(inputs.paths) > 1 or not is_model_file(inputs.paths[0]):
+    if not inputs.paths or len(inputs.paths) > 1 or not _is_model(inputs.paths[0]):
         return None
     spare = sorted(inputs.options().keys() - set(for_given))
     if spare:
@@ -84,11 +83,22 @@ def model_path(inputs: Inputs, *, for_given: tuple[str, ...] = ()) -> str | None
     return inputs.paths[0]
 
 
+def _is_model(path: str) -> bool:
+    import h5py
+
+    # Only a file that may be a model is worth the import of torch.
+    if not h5py.is_hdf5(os.path.expanduser(path)):
+        return False
+    from dustgen.synthesis.model_file import is_model_file
+
+    return is_model_file(path)
+
+
 def explain(model: "Model", example: "Maps | None", skies: "Skies | None" = None) -> None:
     """Print what a model matches, what any skies will be, and what makes a flat example unfit."""
     from dustgen.io.summary import row
     from dustgen.maps.domain import Domain
-    from dustgen.stats.cautions import cautions
+    from dustgen.synthesis.description import Description
 
     rows = dict(model.describe())
     if skies:
@@ -99,7 +109,6 @@ def explain(model: "Model", example: "Maps | None", skies: "Skies | None" = None
     for heading, text in rows.items():
         typer.echo(row(heading, text))
     if example is not None and not example.healpix:
-        for caution in cautions(example[0], Domain.of(example[0], model.device), model.scales):
-            # The line on the envelope has said how an uneven example is modelled.
-            if caution.kind != "inhomogeneous" or not model.fitted.envelopes:
-                typer.echo(row("caution", str(caution)))
+        domain = Domain.of(example[0], model.device)
+        for caution in Description.of(model.fitted).cautions(example[0], domain):
+            typer.echo(row("caution", str(caution)))

@@ -23,7 +23,7 @@ from dustgen.io.record import DEPTH
 from dustgen.io.settings import ReadSettings
 from dustgen.io.source import Request, Source
 from dustgen.maps import Maps
-from dustgen.maps.grid import SKY_CONVENTIONS
+from dustgen.maps.grid import SKY_CONVENTIONS, valid_pixels
 
 
 def read(
@@ -260,6 +260,6 @@ def _check_usable(maps: Maps, origin: str) -> None:
         raise DustgenError(
             f"{origin}: every pixel is masked (NaN, blank or left out by the mask) in some map"
         )
-    values = maps.data[..., valid]
+    values = valid_pixels(maps.data, valid)
     if valid.size > 1 and (values == values[..., :1]).all():
         raise DustgenError(f"{origin}: every map is constant, so there is nothing to learn from it")

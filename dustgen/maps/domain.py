@@ -1,13 +1,13 @@
 """Open edges and masks: where a map is valid, and how much each pixel counts at each scale."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
+import scipy
 import torch
-from scipy.fft import next_fast_len
-from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 
 from dustgen.errors import DustgenError
@@ -22,6 +22,8 @@ MARGIN, TAPER, SHORTEST_TAPER = 0.2, 0.6, 6.0
 SHORTEST_TAPER pixels if that is more."""
 SMALL_HOLE = 1 / 8
 """Holes whose radius is under this fraction of the scale are only filled, and grow no margin."""
+
+Kept = TypeVar("Kept")
 
 
 def is_periodic(maps: Maps) -> bool:
@@ -70,7 +72,7 @@ class Domain:
     source: tuple[slice, slice]
     box: tuple[slice, slice]
     beam: float = 0.0
-    _cache: dict[object, Tensor] = field(default_factory=dict, repr=False)
+    _cache: dict[object, Any] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, maps: Maps, device: torch.device | str = "cpu") -> Self:
@@ -151,6 +153,10 @@ class Domain:
         """Whether the map is periodic and has no holes."""
         return bool(self.valid.all())
 
+    def pixels(self, x: Tensor) -> Tensor:
+        """The valid pixels, (..., pixel), of maps on the working grid."""
+        return x.flatten(-2) if self.whole else x[..., self.valid]
+
     def embed(self, x: Tensor) -> Tensor:
         """Put maps on the working grid, with holes and padding filled smoothly.
 
@@ -169,6 +175,12 @@ class Domain:
         grid = x.new_zeros(*x.shape[:-2], *self.shape)
         grid[(..., *self.box)] = x[(..., *self.source)]
         return fill(grid, self.valid.to(x.device))
+
+    def remembered(self, key: object, compute: Callable[[], Kept]) -> Kept:
+        """What `compute` gives, which runs only once for each key on this domain."""
+        if key not in self._cache:
+            self._cache[key] = compute()
+        return self._cache[key]
 
     def weights(self, scale: float) -> Tensor | None:
         """Pixel weights that keep edges and holes out of a statistic.
@@ -225,11 +237,12 @@ class Domain:
         if not targets.any():
             return torch.full(self.shape, 1e9, device=targets.device)
         pad = min(self.shape) // 4 if self.periodic else 0
-        distance = distance_transform_edt(np.pad(~targets.cpu().numpy(), pad, mode="wrap"))
+        others = np.pad(~targets.cpu().numpy(), pad, mode="wrap")
+        distance = scipy.ndimage.distance_transform_edt(others)
         distance = distance[pad : pad + self.shape[0], pad : pad + self.shape[1]]
         return torch.tensor(distance, dtype=torch.float32, device=targets.device)
 
 
 def _padded(side: int) -> int:
     """A multiple of 16 that transforms quickly, and is longer by 12 pixels and by a sixteenth."""
-    return 16 * next_fast_len(math.ceil((side + max(12, side / 16)) / 16))
+    return 16 * scipy.fft.next_fast_len(math.ceil((side + max(12, side / 16)) / 16))

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+import scipy
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 
@@ -56,4 +56,4 @@ def smooth_with_variance(
 def _padded(side: int, fwhm: float) -> int:
     """A side that is long enough for the kernel not to wrap around."""
     reach = math.ceil(3 * fwhm) + 8
-    return next_fast_len(side + min(reach, 3 * side), real=True)
+    return scipy.fft.next_fast_len(side + min(reach, 3 * side), real=True)

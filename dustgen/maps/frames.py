@@ -102,6 +102,8 @@ def frame_rotation(source: Any, target: Any) -> np.ndarray:
 
     An unknown frame is taken to be the same as the other.
     """
+    if source is None or target is None or source == target:
+        return np.eye(3)
     from astropy.coordinates import SkyCoord
     from astropy.wcs.utils import wcs_to_celestial_frame
 

@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-import scipy.fft
+import scipy
 import torch
 from torch import Tensor
 

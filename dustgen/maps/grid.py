@@ -103,6 +103,12 @@ def pixel_lattice(shape: tuple[int, int]) -> np.ndarray:
     return np.indices(shape)[::-1]
 
 
+def valid_pixels(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """`values[..., valid]` of maps (..., y, x), which is a view if every pixel is valid."""
+    pixels = values.reshape(*values.shape[:-2], -1)
+    return pixels if valid.all() else pixels.compress(valid.ravel(), -1)
+
+
 def bounding_box(wanted: np.ndarray) -> tuple[slice, slice]:
     """The rows and columns of the smallest rectangle that holds every wanted pixel."""
     rows = np.flatnonzero(wanted.any(1)).tolist()

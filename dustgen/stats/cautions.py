@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import torch
+from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from dustgen.maps.core import Maps
 from dustgen.maps.domain import Domain
 from dustgen.stats.coupling import band_pass
 from dustgen.stats.scales import Scales, resolved_scales
+from dustgen.stats.standard import standard_maps
 
 FEWEST_ELEMENTS = 60**2
 """Independent pixels, below which a map is too small."""
@@ -39,14 +40,12 @@ def cautions(
     example = maps[0]
     domain = domain or Domain.of(example)
     scales = scales or resolved_scales(example, domain=domain)
-    valid = example.valid
-    channels = example.data.reshape(-1, *example.shape).astype(float)
-    # Constant channels are left out, and the others are scaled so that their squares are finite.
-    spans = np.ptp(channels[:, valid], axis=1)
-    channels = channels[spans > 0] / spans[spans > 0, None, None]
+    standard = standard_maps(example, domain)
+    # Constant channels are left out.
+    channels = standard.values[np.flatnonzero(standard.sizes > 0).tolist()]
     found = too_small("The map is", domain.area, scales)
     if len(channels):
-        found += _bright(channels, valid)
+        found += _bright(channels, domain)
     if len(channels) and min(domain.extent) >= 4 * TILES:
         found += _inhomogeneous(channels, domain, scales)
     return found
@@ -64,17 +63,17 @@ def too_small(subject: str, pixels: int, scales: Scales) -> list[Caution]:
     return [Caution("small", text)]
 
 
-def _bright(channels: np.ndarray, valid: np.ndarray) -> list[Caution]:
+def _bright(channels: Tensor, domain: Domain) -> list[Caution]:
     """A caution if 0.1% of the pixels hold over half of the variance of any channel."""
-    values = channels[:, valid]
-    squares = (values - values.mean(1, keepdims=True)) ** 2
-    count = math.ceil(values.shape[1] / 1000)
+    squares = domain.pixels(channels).square().cpu().numpy()
+    count = math.ceil(squares.shape[1] / 1000)
     largest = np.partition(squares, -count)[:, -count:]
-    shares = largest.sum(1) / squares.sum(1)
+    shares = largest.sum(1) / squares.sum(1, dtype=float)
     if shares.max() <= 0.5:
         return []
     worst_pixel = squares[shares.argmax()].argmax()
-    y, x = np.argwhere(valid)[worst_pixel]
+    corner = [along.start for along in domain.source]
+    y, x = np.argwhere(domain.valid[domain.box].cpu().numpy())[worst_pixel] + corner
     text = (
         f"A few pixels dominate the map: 0.1% of them hold {shares.max():.0%} of the variance, the "
         f"most extreme at x = {x}, y = {y}. Realisations will fit poorly. Leave such sources out "
@@ -83,13 +82,12 @@ def _bright(channels: np.ndarray, valid: np.ndarray) -> list[Caution]:
     return [Caution("bright", text)]
 
 
-def _inhomogeneous(channels: np.ndarray, domain: Domain, scales: Scales) -> list[Caution]:
+def _inhomogeneous(channels: Tensor, domain: Domain, scales: Scales) -> list[Caution]:
     """A caution if the amplitude of one fine octave differs too much between tiles of the map."""
     wavelength = max(4, min(domain.extent) / 32, 4 * math.pi / scales.high)
-    x = domain.embed(torch.tensor(channels, dtype=torch.float32, device=domain.valid.device))
     taper = domain.weights(wavelength)
     weights = domain.valid * (1.0 if taper is None else taper)
-    amplitude = band_pass(x, [wavelength])[:, 0].abs()
+    amplitude = band_pass(channels, [wavelength])[:, 0].abs()
 
     # The weighted mean amplitude in each tile that is not mostly masked, (channel, tile).
     box = (..., *domain.box)

@@ -2,8 +2,8 @@
 
 import math
 
+import scipy
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 from torch.nn.functional import adaptive_avg_pool2d
@@ -56,7 +56,7 @@ def four_point_excess(
         )
     # This is the coarsest grid on which no product of legs is aliased into the estimate.
     shrinkage = (2 / LEGS[0] + 1 / ESTIMATE[0]) / zoom
-    grid = [next_fast_len(math.ceil(shrinkage * side), real=True) for side in sides]
+    grid = [scipy.fft.next_fast_len(math.ceil(shrinkage * side), real=True) for side in sides]
     rows = torch.fft.fftfreq(grid[0], 1 / grid[0], device=first.device).round().long()
     columns = torch.arange(grid[1] // 2 + 1, device=first.device)
     ky, kx = torch.meshgrid(rows / sides[0], columns / sides[1], indexing="ij")  # Cycles per pixel.

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from dustgen.errors import DustgenError
 from dustgen.maps.core import Maps
@@ -14,6 +13,7 @@ from dustgen.maps.patch import sphere_of_patch
 from dustgen.maps.projection import Projection
 from dustgen.runtime import computation
 from dustgen.stats.spectra import power_spectra, ring_edges
+from dustgen.stats.standard import standard_maps
 from dustgen.stats.upsampling import Limit, coarser_grids
 
 CORNER = math.pi * math.sqrt(2)
@@ -160,9 +160,8 @@ def _spectral_limits(maps: Maps, domain: Domain) -> list[Limit]:
     lowest = 2 * math.pi * 5 / min(domain.extent)
     if lowest > math.pi / 2:
         return []
-    channels = torch.tensor(maps[0].data.reshape(-1, *maps.shape), device=domain.valid.device)
     edges = ring_edges(lowest, math.pi, RINGS_PER_OCTAVE)
-    spectra = power_spectra(domain.embed(channels), edges, domain=domain)
+    spectra = power_spectra(standard_maps(maps, domain).tapered, edges)
     filled = spectra.modes > 0
     k = spectra.k[filled].cpu().numpy()
     limits = []

@@ -5,8 +5,8 @@ from itertools import chain, product
 
 import ducc0
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import ndimage
 
 from dustgen.maps.core import Maps
 from dustgen.maps.frames import frame_of, frame_rotation, sky_vectors
@@ -97,7 +97,7 @@ def _complete_part(image: np.ndarray) -> np.ndarray:
     valid = np.isfinite(image)
     if valid.all():
         return image
-    clearance = ndimage.distance_transform_cdt(np.pad(valid, 1))[1:-1, 1:-1]
+    clearance = scipy.ndimage.distance_transform_cdt(np.pad(valid, 1))[1:-1, 1:-1]
     y, x = np.unravel_index(clearance.argmax(), image.shape)
     reach = clearance[y, x] - 1
     return image[y - reach : y + reach + 1, x - reach : x + reach + 1]
@@ -158,7 +158,7 @@ def _derivatives(image: np.ndarray) -> list[np.ndarray]:
     def gradient(values: np.ndarray) -> np.ndarray:
         return np.hypot(values[1:, 1:] - values[:-1, :-1], values[1:, :-1] - values[:-1, 1:])
 
-    laplacian = ndimage.laplace(image)[1:-1, 1:-1]
+    laplacian = scipy.ndimage.laplace(image)[1:-1, 1:-1]
     return [gradient(image[1:-1, 1:-1]), np.abs(laplacian[:-1, :-1]), gradient(laplacian)]
 
 
@@ -166,7 +166,7 @@ def _standardised(size: np.ndarray) -> np.ndarray:
     """A derivative's size over its local mean, flattened, with mean 0 and variance 1."""
     valid = np.isfinite(size)
     size = np.where(valid, size, 0)
-    total, count = ndimage.uniform_filter([size, valid.astype(float)], (0, 33, 33))
+    total, count = scipy.ndimage.uniform_filter([size, valid.astype(float)], (0, 33, 33))
     # The ratio is capped, so that bright sources count for no more than the sky around them.
     ratio = np.divide(size * count, total, out=np.zeros_like(size), where=total > 0).clip(0, 3)
     ratio = np.where(valid, ratio - ratio.sum() / max(valid.sum(), 1), 0).ravel()

@@ -55,7 +55,9 @@ def weighted_field(x: Tensor, domain: Domain) -> Tensor:
     for window, taper in zip(windows, tapers, strict=True):
         octave_map = irfft2(window * white, s=domain.shape)
         modes += window * rfft2(taper * octave_map)
-    modes /= whitening * _response(windows, tapers).sqrt()
+    key = "response", x.dtype, x.device
+    response = domain.remembered(key, lambda: _response(windows, tapers))
+    modes /= whitening * response.sqrt()
     modes[..., 0, 0] = 0
     return irfft2(modes, s=domain.shape) + mean
 

@@ -24,10 +24,33 @@ stream
     The random generator of one realisation.
 """
 
-from dustgen.synthesis.cost import estimate_cost
-from dustgen.synthesis.denoising import denoise
-from dustgen.synthesis.ensemble import generate_ensemble
-from dustgen.synthesis.model import Model
-from dustgen.synthesis.settings import read_recipe
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dustgen.synthesis.cost import estimate_cost
+    from dustgen.synthesis.denoising import denoise
+    from dustgen.synthesis.ensemble import generate_ensemble
+    from dustgen.synthesis.model import Model
+    from dustgen.synthesis.settings import read_recipe
+
+_HOMES = {
+    "Model": "model",
+    "denoise": "denoising",
+    "estimate_cost": "cost",
+    "generate_ensemble": "ensemble",
+    "read_recipe": "settings",
+}
 
 __all__ = ["Model", "denoise", "estimate_cost", "generate_ensemble", "read_recipe"]
+
+
+def __getattr__(name: str) -> Any:
+    """Names load on first use, so that what needs one module does not import them all."""
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

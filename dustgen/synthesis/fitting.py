@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,17 +14,16 @@ from dustgen.errors import DustgenError
 from dustgen.maps import Healpix, Maps
 from dustgen.maps.domain import Domain
 from dustgen.runtime import Progress
-from dustgen.stats.scales import Scales, resolved_scales
 from dustgen.stats.weighted import weighted_field
 from dustgen.synthesis.envelope import Envelope
+from dustgen.synthesis.outline import outline_of
 from dustgen.synthesis.settings import ModelSettings
-from dustgen.synthesis.setup import Binning, ChannelMaps, Setup, fit_setup
+from dustgen.synthesis.setup import ChannelMaps, Setup, fit_setup
 from dustgen.synthesis.statistics import MODELS, Named, Statistic, is_measured
 from dustgen.synthesis.target import Target, fit_target, measure, resample, stacked
 from dustgen.synthesis.texture import Texture, fit_texture
-from dustgen.synthesis.transform import fit_transform
-from dustgen.synthesis.uneven import are_uneven, own_envelope, own_texture, standardised
-from dustgen.wph.wavelets import Shape, octave_count
+from dustgen.synthesis.uneven import own_texture, standardised
+from dustgen.wph.wavelets import Shape
 
 if TYPE_CHECKING:
     from dustgen.synthesis.intake import Intake
@@ -136,7 +135,6 @@ def fit(
     settings: ModelSettings,
     grid: Shape | None,
     bands: Sequence[int] | None,
-    device: torch.device,
     progress: Progress | None = None,
 ) -> tuple[FittedModel, Bootstrap, Bootstrap | None]:
     """A model whose targets still lack their resamples, and the sources of those.
@@ -148,19 +146,16 @@ def fit(
     sets, examples = intake.sets, iter(intake)
     count = sum(map(len, sets))
     pooled_count = MOST_POOLED_VALUES // math.prod(sets[0].sizes[1:])
-    pooled = list(islice(examples, max(1, min(pooled_count, MOST_POOLED))))
-    domains = [Domain.of(example, device) for example in pooled]
-    shapes = [*(maps.shape for maps in sets), grid]
-    scales, binning = _scales(pooled, domains, settings, shapes)
-    kind: Literal["fractions", "EB"] = "fractions" if settings.model == "default" else "EB"
-    transform = fit_transform(pooled, domains, bands, polarisation=kind)
-    raw = [transform.channels_on(one.data, d) for one, d in zip(pooled, domains, strict=True)]
+    pairs = list(islice(examples, max(1, min(pooled_count, MOST_POOLED))))
+    pooled, domains = [example for example, _ in pairs], [domain for _, domain in pairs]
+    outline = outline_of(pooled, domains, settings, [*(maps.shape for maps in sets), grid], bands)
+    transform, raw = outline.transform, outline.channels
+    scales, binning = outline.scales, outline.binning
     whole = Fitting(settings, fit_setup(transform, raw, domains, scales, binning), raw, domains)
 
     first = list(zip(raw, domains, [example.shape for example in pooled], strict=True))
-    envelopes = [own_envelope(*one, transform) for one in first if settings.model == "default"]
     beneath = None
-    if envelopes and are_uneven(envelopes, domains):
+    if outline.envelopes:
         textures = [own_texture(*one, transform) for one in first]
         of_texture, rms = standardised(transform, textures, domains)
         textures = [x / rms for x in textures]
@@ -168,8 +163,7 @@ def fit(
         beneath = Fitting(settings, setup, textures, domains)
 
     def the_rest() -> Iterator[tuple[Tensor, Domain, Shape]]:
-        for example in examples:
-            domain = Domain.of(example, device)
+        for example, domain in examples:
             yield transform.channels_on(example.data, domain), domain, example.shape
 
     for index, (channels, domain, shape) in enumerate(chain(first, the_rest())):
@@ -189,7 +183,7 @@ def fit(
     if beneath is None:
         return fitted, bootstrap, None
     texture, its_bootstrap = beneath.result(template, intake.example_hash)
-    return replace(fitted, envelopes=tuple(envelopes), beneath=texture), bootstrap, its_bootstrap
+    return replace(fitted, envelopes=outline.envelopes, beneath=texture), bootstrap, its_bootstrap
 
 
 class Fitting:
@@ -229,24 +223,3 @@ class Fitting:
         )
         examples = list(zip(self.channels, self.domains, self.values, strict=False))
         return fitted, Bootstrap(self.statistics, examples)
-
-
-def _scales(
-    examples: Sequence[Maps],
-    domains: Sequence[Domain],
-    settings: ModelSettings,
-    shapes: Sequence[Shape | None],
-) -> tuple[Scales, Binning]:
-    """The scales that fit in the examples and in some shapes."""
-    each_scales = [
-        resolved_scales(example, settings.lmin, settings.lmax, domain=domain)
-        for example, domain in zip(examples, domains, strict=True)
-    ]
-    scales = min(each_scales, key=lambda one: one.high)
-    heights, widths = zip(*filter(None, shapes), *(one.extent for one in domains), strict=True)
-    smallest = min(heights), min(widths)
-    J = octave_count(smallest, settings.J)
-    if settings.model == "default" and settings.J is None:
-        # The coarsest octave has too few modes to measure its moduli.
-        J = max(1, J - 1)
-    return scales, Binning(min(smallest), J, settings.L)

@@ -8,6 +8,7 @@ import torch
 
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps
+from dustgen.maps.domain import Domain
 from dustgen.synthesis.examples import each_example, example_sets
 from dustgen.synthesis.noisy import without_noise
 from dustgen.synthesis.settings import ModelSettings
@@ -59,14 +60,17 @@ class Intake:
         if halves is not None:
             self._check_halves(halves)
 
-    def __iter__(self) -> Iterator[Maps]:
+    def __iter__(self) -> Iterator[tuple[Maps, Domain]]:
         for index, example in enumerate(each_example(self.sets)):
             halves = self._halves and [half[index] for half in self._halves]
             self._digests += [maps.digest() for maps in (example, *(halves or ()))]
+            domain = Domain.of(example, self._device)
             if self._removes_noise:
-                example, noise = without_noise(example, halves, self._device)
+                example, noise = without_noise(example, halves, domain)
                 self.noise = self.noise or noise
-            yield example
+                # Noise may have hidden a seam between opposite edges.
+                domain = Domain.of(example, self._device) if noise else domain
+            yield example, domain
 
     @property
     def example_hash(self) -> str:

@@ -22,6 +22,7 @@ from dustgen.runtime import Progress, computation, pick_device, pick_seed
 from dustgen.sky.continuation import continue_spectrum
 from dustgen.stats.scales import Scales
 from dustgen.synthesis import cost
+from dustgen.synthesis.description import Description
 from dustgen.synthesis.envelope import Envelope
 from dustgen.synthesis.examples import each_example, example_sets, like_example, with_five_axes
 from dustgen.synthesis.fitting import Bootstrap, Fit, FittedModel, fit
@@ -43,9 +44,8 @@ from dustgen.synthesis.sphere.request import SkyRequest
 from dustgen.synthesis.sphere.skies import Skies, check_room, flat_only, sky_settings
 from dustgen.synthesis.statistics import MODELS, Named, is_measured
 from dustgen.synthesis.statistics.base import LossWeights
-from dustgen.synthesis.steps import UNSTRETCHED
 from dustgen.synthesis.target import measure
-from dustgen.synthesis.uneven import envelope_maps, envelope_of, summary
+from dustgen.synthesis.uneven import envelope_maps, envelope_of
 from dustgen.wph.operation import uncompiled
 from dustgen.wph.wavelets import Shape
 
@@ -150,7 +150,7 @@ class Model:
         grid = held.grid if held else settings.size
         bands = held.bands_given_first if held else None
         intake = Intake(sets, halves, settings, device)
-        fitted, *bootstraps = fit(intake, settings, grid, bands, device, progress)
+        fitted, *bootstraps = fit(intake, settings, grid, bands, progress)
         fitted = dataclasses.replace(fitted, **of_the_sky)
         # Through its stored form, so that a saved model rounds as this one does.
         fitted = dataclasses.replace(unpack(pack(fitted), device), template=fitted.template)
@@ -244,27 +244,8 @@ class Model:
 
     def describe(self) -> list[tuple[str, str]]:
         """What is modelled and how, as pairs of a heading and a line."""
-        settings, transform = self._own_settings(), self.fitted.setup.transform
-        first_band = zip(self.template.fields, transform.stretches.table[0], strict=True)
-        stretches = [f"{name}: {stretch}" for name, stretch in first_band if stretch != UNSTRETCHED]
-        count = self.fitted.target.examples
-        sphere = self.fitted.sphere
-        tiles = f" tiles of a sky at nside {sphere.nside}" if sphere else ""
-        descent = f"scatter {settings.scatter}, {settings.iterations} iterations"
-        out_freqs = ", ".join(f"{freq:g}" for freq in settings.out_freqs or ())
-        rows = [
-            ("examples", f"{count}{tiles}" if count > 1 or tiles else ""),
-            ("edges", "periodic" if self.fitted.is_periodic else "open"),
-            ("noise", self.fitted.noise),
-            ("envelope", self._about_envelope()),
-            ("scales", str(self.scales)),
-            ("transform", "; ".join(stretches)),
-            ("channels", ", ".join(transform.names)),
-            ("model", f"{settings.model}, {descent}"),
-            ("size", "realisations of {}×{} pixels".format(*self.shape) if settings.size else ""),
-            ("out freqs", f"{out_freqs} GHz" if out_freqs else ""),
-        ]
-        return [(heading, line) for heading, line in rows if line]
+        description, holds_maps = Description.of(self.fitted), self.given is not None
+        return description.rows(self._own_settings(), self.shape, holds_maps=holds_maps)
 
     def settings_for(self, given: Maps | None) -> ModelSettings:
         """The settings, with their defaults filled in, of a call that holds some maps or none."""
@@ -503,22 +484,6 @@ class Model:
         if other:
             return [other]
         return self.fitted.envelopes if settings.envelope == "example" else ()
-
-    def _about_envelope(self) -> str:
-        own, other = self.fitted.envelopes, self.fitted.other_envelope
-        about = partial(summary, example=self.template, transform=self.fitted.setup.transform)
-        if other:
-            return f"that of another map{', not of the example' * bool(own)}: {about([other])}"
-        if not own:
-            return ""
-        fate = (
-            "realisations get it back" if len(own) == 1 else f"realisations get {len(own)} in turn"
-        )
-        if self.given is not None:
-            fate = "the given maps take its place"
-        elif self.settings.envelope == "none":
-            fate = "realisations lack it"
-        return f"the example is uneven: {about(own)}; {fate}"
 
     def _measured(self, maps: Tensor | Maps, axes: str | None) -> Iterator[tuple[Named, Shape]]:
         """The statistics of some maps, in parts that share a grid, and the shape of that grid."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy.ndimage import gaussian_filter
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 
@@ -20,7 +20,7 @@ from dustgen.maps.noise_draws import draw_noise
 from dustgen.maps.orientation import reordering
 from dustgen.maps.units import same_frequencies
 from dustgen.runtime import generator
-from dustgen.stats.weighted import weighted_field
+from dustgen.stats.standard import StandardMaps, standard_maps
 from dustgen.synthesis.covariance import MatrixFilter, fit_covariance
 from dustgen.synthesis.signal_spectrum import UNSURE, RingSpectra, beam_variance, fit_spectrum
 
@@ -166,10 +166,11 @@ def _half_difference(data: Maps, halves: Sequence[Maps]) -> np.ndarray:
 def _noise_like(difference: np.ndarray, domain: Domain, count: int, seed: int) -> np.ndarray:
     """Gaussian realisations with the spectra and the uneven depth of one, (band, field, y, x)."""
     draws = np.zeros((count, *difference.shape))
-    maps, sizes = _standardised(difference, domain)
+    standard = StandardMaps.of(difference, domain)
+    maps, sizes = standard.values, standard.sizes
     is_noisy = sizes > 0
     maps = maps[torch.tensor(is_noisy)]
-    covariance = fit_covariance([weighted_field(maps, domain)], math.inf)
+    covariance = fit_covariance([standard.tapered[torch.tensor(is_noisy)]], math.inf)
     white = irfft2(rfft2(maps) * covariance.whitening(domain.shape, len(maps)), s=domain.shape)
     depth = _relative_rms(white, domain, 1.0)
     fresh = torch.randn((count, *maps.shape), generator=generator(seed)).to(maps)
@@ -191,9 +192,10 @@ def _shown_noise(data: Maps, domain: Domain) -> np.ndarray | None:
     """
     if min(domain.extent) < 16:
         return None
-    maps, sizes = _standardised(data.data[0], domain)
+    standard = standard_maps(data, domain)
+    maps, sizes = standard.values, standard.sizes
     spectra = RingSpectra.of(domain)
-    powers = spectra.powers(maps[None])
+    powers = spectra.powers_of_tapered(standard.tapered[None])
     inner, outer = (
         np.average(powers, 1, spectra.modes * (spectra.k > low) * (spectra.k <= high))
         for low, high in ((FLOOR_FROM, CORNER_FROM), (CORNER_FROM, math.inf))
@@ -232,26 +234,19 @@ def _power_law_misfit(spectra: RingSpectra, power: np.ndarray) -> float:
     return float(np.polyfit(np.log(spectra.k), measured, 1, w=1 / errors, full=True)[1][0])
 
 
-def _standardised(values: np.ndarray, domain: Domain) -> tuple[Tensor, np.ndarray]:
-    """Values (..., y, x) as maps (map, y, x) of unit variance on a domain's grid, and their rms."""
-    values = values.reshape(-1, *values.shape[-2:]).astype(float)
-    pixels = values[(..., *domain.source)][:, domain.valid[domain.box].cpu().numpy()]
-    means, sizes = pixels.mean(1), pixels.std(1)
-    scaled = (values - means[:, None, None]) / np.where(sizes > 0, sizes, 1)[:, None, None]
-    return domain.embed(torch.tensor(scaled).to(domain.valid.device, torch.float32)), sizes
-
-
 def _relative_rms(noise: Tensor, domain: Domain, independent: float) -> Tensor:
     """The local rms of maps over their overall rms, or 1 where that varies only by chance.
 
     A share of their pixels is `independent`.
     """
     valid = domain.valid.cpu().numpy()
-    weights = gaussian_filter(valid.astype(float), DEPTH_REACH, mode="wrap").clip(1e-6)
+    weights = scipy.ndimage.gaussian_filter(valid.astype(float), DEPTH_REACH, mode="wrap").clip(
+        1e-6
+    )
     chance = math.sqrt(2 / (4 * math.pi * DEPTH_REACH**2 * independent))
     ratios = np.ones(noise.shape)
     for ratio, squares in zip(ratios, noise.square().cpu().numpy(), strict=True):
-        local = gaussian_filter(squares * valid, DEPTH_REACH, mode="wrap") / weights
+        local = scipy.ndimage.gaussian_filter(squares * valid, DEPTH_REACH, mode="wrap") / weights
         if local[valid].std() > UNEVEN * chance * local[valid].mean():
             ratio[:] = np.sqrt(local / local[valid].mean())
     return torch.tensor(ratios).to(noise)

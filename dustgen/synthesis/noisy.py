@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from dustgen.maps import Maps
 from dustgen.maps.domain import Domain
-from dustgen.runtime import computation, pick_device
+from dustgen.runtime import computation
 from dustgen.stats.scales import resolved_scales
 from dustgen.synthesis.denoising import MOST_EXCESS, DenoiseSettings, NoisyChannels, denoised
-from dustgen.synthesis.examples import each_example, example_sets
 from dustgen.synthesis.noise_sources import DRAWS, find_noise
 
 SEED = 0x6E6F697365
@@ -26,30 +24,28 @@ PLAIN_DUST = 8.0
 
 
 @computation()
-def without_noise(
-    example: Maps, halves: Sequence[Maps] | None, device: str | torch.device
-) -> tuple[Maps, str]:
+def without_noise(example: Maps, halves: Sequence[Maps] | None, domain: Domain) -> tuple[Maps, str]:
     """The example to fit, and what was taken for noise; or the same example and "".
+
+    The example is one from `each_example`, and the domain is its own.
 
     The noise is that of two half-mission maps, or else what the example records, or else what it
     plainly shows. The result is the same in every call.
     """
-    data = next(each_example(example_sets(example)))
-    domain = Domain.of(data, pick_device(device))
 
     def with_noise(count: int) -> NoisyChannels | None:
-        found = find_noise(data, domain, count, SEED, halves=halves)
-        return found and NoisyChannels.of(data, domain, found)
+        found = find_noise(example, domain, count, SEED, halves=halves)
+        return found and NoisyChannels.of(example, domain, found)
 
     def without_record() -> tuple[Maps, str]:
-        cleaned, line = without_noise(example.replace(noise=None), None, device)
+        cleaned, line = without_noise(example.replace(noise=None), None, domain)
         return (cleaned if line else example), line
 
-    record = data.noise if halves is None else None
-    if record and not record.is_white and data.pixel_size is None:
+    record = example.noise if halves is None else None
+    if record and not record.is_white and example.pixel_size is None:
         return without_record()
     # One realisation of the noise is enough to tell whether it matters.
-    noisy, is_known = with_noise(1), halves is not None or data.noise is not None
+    noisy, is_known = with_noise(1), halves is not None or example.noise is not None
     if noisy is None or _is_negligible(noisy, is_known):
         return example, ""
     noisy = with_noise(DRAWS)
@@ -60,7 +56,7 @@ def without_noise(
     if not _has_dust(noisy):
         return example, ""
     values, _, line = denoised(noisy, SETTINGS)
-    return data.replace(data=values, noise=None), line
+    return example.replace(data=values, noise=None), line
 
 
 def _is_negligible(noisy: NoisyChannels, is_known: bool) -> bool:

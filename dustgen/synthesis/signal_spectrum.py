@@ -5,10 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+import scipy
 import torch
-from scipy.linalg import eigh
-from scipy.optimize import least_squares
-from scipy.special import digamma, polygamma
 from torch import Tensor
 from torch.fft import rfft2
 
@@ -64,11 +62,16 @@ class RingSpectra:
 
     def powers(self, maps: Tensor) -> np.ndarray:
         """The mean spectra (map, ring) of the valid pixels of maps (n, map, y, x)."""
-        return self._mean(self._modes(maps).abs().square().mean(0))
+        return self.powers_of_tapered(weighted_field(maps, self.domain))
+
+    def powers_of_tapered(self, tapered: Tensor) -> np.ndarray:
+        """The same, from their `weighted_field`."""
+        modes = self._modes(tapered)
+        return self._mean((modes.real.square() + modes.imag.square()).mean(0))
 
     def matrices(self, maps: Tensor) -> np.ndarray:
         """Their auto and cross spectra, (ring, map, map)."""
-        modes = self._modes(maps)
+        modes = self._modes(weighted_field(maps, self.domain))
         rows = [(row[:, None] * modes.conj()).real.mean(0) for row in modes.unbind(1)]
         return np.stack([self._mean(row) for row in rows]).transpose(2, 0, 1)
 
@@ -78,7 +81,8 @@ class RingSpectra:
         ln of the mean of n squared Gaussians has the bias ψ(n/2) − ln(n/2), and variance ψ′(n/2).
         """
         half = np.maximum(self.modes, 1) / 2
-        return np.log(power.clip(1e-30) * half) - digamma(half), np.sqrt(polygamma(1, half))
+        unbiased = np.log(power.clip(1e-30) * half) - scipy.special.digamma(half)
+        return unbiased, np.sqrt(scipy.special.polygamma(1, half))
 
     def fading(self, noise: np.ndarray) -> np.ndarray:
         """How far smoothing has brought k² N(k), (..., ring), below its peak at a larger scale."""
@@ -101,9 +105,9 @@ class RingSpectra:
         """The filter with a matrix (ring, row, column) for each ring. It removes the mean."""
         return MatrixFilter(self.on_grid(matrices.transpose(1, 2, 0)))
 
-    def _modes(self, maps: Tensor) -> Tensor:
+    def _modes(self, tapered: Tensor) -> Tensor:
         # Nearly equal bands need double precision for their differences.
-        return rfft2(weighted_field(maps, self.domain), norm="ortho").to(torch.complex128)
+        return rfft2(tapered, norm="ortho").to(torch.complex128)
 
     def _mean(self, values: Tensor) -> np.ndarray:
         return self.rings.mean(values)[..., self.used].cpu().numpy()
@@ -171,7 +175,9 @@ def fit_spectrum(
     last = np.flatnonzero(np.r_[True, measured[1:] > log_noise[1:] + 1])[-1]
     guess = np.where(k > k[last], measured[last] - 3 * (log_k - log_k[last]), measured)
     guess += np.minimum(k, k[last]) * DAMPING[0] - np.maximum(log_beam, log_beam[last])
-    fit = least_squares(residuals, np.r_[guess, DAMPING[0], 0], jacobian, method="lm", max_nfev=200)
+    fit = scipy.optimize.least_squares(
+        residuals, np.r_[guess, DAMPING[0], 0], jacobian, method="lm", max_nfev=200
+    )
     return SmoothSpectrum(np.exp(to_signal @ fit.x + log_beam), math.exp(fit.x[-1]), 2 * fit.cost)
 
 
@@ -207,7 +213,7 @@ def signal_covariance(
     for field in np.unique(fields):
         block = np.ix_(fields == field, fields == field)
         ridge = 1e-10 * np.diag(of_data[block].diagonal())
-        unmixing[block] = eigh(of_noise[block], of_data[block] + ridge)[1].T
+        unmixing[block] = scipy.linalg.eigh(of_noise[block], of_data[block] + ridge)[1].T
     total, noise = (unmixing @ x @ unmixing.T for x in (total, noise))
 
     pairs = zip(total.diagonal(0, 1, 2).T, noise.diagonal(0, 1, 2).T, strict=True)

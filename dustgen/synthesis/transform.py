@@ -12,6 +12,7 @@ from torch import Tensor
 from dustgen.errors import DustgenError
 from dustgen.maps import Maps
 from dustgen.maps.domain import Domain
+from dustgen.maps.grid import valid_pixels
 from dustgen.maps.intensity import find_intensity
 from dustgen.maps.stretch import Stretch, choose_stretch
 from dustgen.synthesis.polarisation import EBPolarisation, LocalPolarisation, Polarisation
@@ -27,6 +28,8 @@ WIDEST_RANGE = 1e6
 """A logarithm whose values span a larger ratio than this is not that of a column of dust."""
 HEADROOM = 1.1
 """The polarisation fraction stays under this many times the examples' highest."""
+
+Kind = Literal["EB", "fractions", "stokes"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,20 +104,32 @@ def fit_transform(
     bands: Sequence[int] | None = None,
     *,
     linear: bool = False,
-    polarisation: Literal["EB", "fractions", "stokes"] = "EB",
+    polarisation: Kind = "EB",
 ) -> Transform:
     """The transform that standardises the pixels of all the examples together.
 
     With `linear`, nothing is stretched, divided or subtracted, so that noise stays in its channel.
     `polarisation` is held as E and B; as Q/I and U/I where there is an I; or as Q and U.
     """
+    return fit_with_maps(examples, domains, bands, linear=linear, polarisation=polarisation)[0]
+
+
+def fit_with_maps(
+    examples: Sequence[Maps],
+    domains: Sequence[Domain],
+    bands: Sequence[int] | None = None,
+    *,
+    linear: bool = False,
+    polarisation: Kind = "EB",
+) -> tuple[Transform, list[Tensor]]:
+    """That transform, and the scaled maps of each example on the grid of its domain."""
     first, device = examples[0], domains[0].valid.device
     bands = list(bands or range(first.sizes[1]))
     is_stokes = {"Q", "U"} <= set(first.fields)
     polarised = "QU" if is_stokes else "EB"
     pair = tuple(map(first.fields.index, polarised)) if set(polarised) <= set(first.fields) else ()
 
-    pixels = np.concatenate([one.data[0][..., one.valid][bands] for one in examples], -1)
+    pixels = np.concatenate([valid_pixels(one.data[0], one.valid)[bands] for one in examples], -1)
     units = _typical_sizes(pixels, list(pair))
     if pair and not is_stokes:
         # The channels hold the B of the pixel frame, from which the true Q and U follow.
@@ -141,7 +156,7 @@ def fit_transform(
         step = replace(step, ceiling=ceiling)
 
     unmixed = [
-        stretches.forward(step.forward(x))[0][..., domain.valid]
+        domain.pixels(stretches.forward(step.forward(x))[0])
         for x, domain in zip(maps, domains, strict=True)
     ]
     values = torch.cat(unmixed, -1).double()
@@ -155,7 +170,7 @@ def fit_transform(
     ]
     peaks = np.maximum(np.abs(pixels).max(-1), 1)
     steps = (step, stretches, mixing)
-    return Transform(tuple(bands), units, peaks, *steps, tuple(names), sources)
+    return Transform(tuple(bands), units, peaks, *steps, tuple(names), sources), maps
 
 
 def _is_pure(polarisation: Polarisation, maps: Tensor) -> bool:
@@ -194,7 +209,7 @@ def _ceiling(
 ) -> Tensor:
     """The highest P/I of each band that realisations may have, in terms of scaled maps."""
     fractions = [
-        polarisation.fractions_of_maps(x)[0][..., domain.valid]
+        domain.pixels(polarisation.fractions_of_maps(x)[0])
         for x, domain in zip(maps, domains, strict=True)
     ]
     highest = torch.cat(fractions, -1).norm(dim=1).amax(1)

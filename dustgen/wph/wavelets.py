@@ -7,8 +7,8 @@ import math
 from functools import lru_cache
 from itertools import product
 
+import scipy
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 
 from dustgen.errors import DustgenError, whole_number
@@ -46,7 +46,7 @@ def octave_count(shape: Shape, J: int | None = None) -> int:
 
 def fast_side(least: int) -> int:
     """The smallest even length, at least `least`, whose FFT is quick."""
-    return 2 * next_fast_len(math.ceil(least / 2), real=True)
+    return 2 * scipy.fft.next_fast_len(math.ceil(least / 2), real=True)
 
 
 @lru_cache

@@ -6,6 +6,8 @@ import dustgen
 from dustgen.cli import main
 from dustgen.maps import Healpix
 
+MODEL_ROWS = ("edges", "noise", "envelope", "scales", "transform", "channels", "model", "caution")
+
 
 @pytest.fixture
 def inspect(tmp_path, monkeypatch, capsys):
@@ -71,3 +73,25 @@ def inspect(tmp_path, monkeypatch, capsys):
 def test_every_option_shows_in_what_is_printed(arguments, expected, inspect):
     printed = inspect(arguments)
     assert [text for text in expected if text not in printed] == []
+
+
+@pytest.mark.parametrize("kind", ["uneven", "noisy", "bright"])
+def test_it_says_what_a_fit_does(kind, tmp_path, capsys):
+    values = dustgen.simulate(64, seed=0).data[0, 0, 0, :60]
+    if kind == "uneven":
+        values *= np.geomspace(1, 300, 64)
+    elif kind == "noisy":
+        values += np.random.default_rng(0).normal(0, values.std() / 2, values.shape)
+    else:
+        values[:5], values[20, 30] = np.nan, 100 * values.max()
+    np.save(tmp_path / "a.npy", values)
+
+    def about_the_model(*arguments):
+        assert main([*arguments, str(tmp_path / "a.npy"), "--fields", "I"]) == 0
+        lines = capsys.readouterr().out.splitlines()
+        return [line for line in lines if line.startswith(MODEL_ROWS)]
+
+    shown = about_the_model("inspect")
+    assert shown == about_the_model("fit", "-o", str(tmp_path / "model.h5"))
+    expected = {"uneven": "is uneven", "noisy": "white noise", "bright": "x = 30, y = 20"}
+    assert expected[kind] in " ".join(shown)

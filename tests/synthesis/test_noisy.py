@@ -9,6 +9,7 @@ from scipy.ndimage import gaussian_filter
 import dustgen
 from dustgen import DustgenError, Maps, Model
 from dustgen.maps import Noise
+from dustgen.maps.domain import Domain
 from dustgen.synthesis.noisy import without_noise
 
 SIDE = 128
@@ -34,6 +35,10 @@ def as_maps(values, fields="I", **options):
     return Maps(values, fields=fields, **{"periodic": True, "pixel_size": 5} | options)
 
 
+def cleaned(maps, halves=None):
+    return without_noise(maps, halves, Domain.of(maps))
+
+
 def octaves(values):
     """Power in the five finest octaves. The last takes in the corners."""
     power = abs(np.fft.fft2(np.squeeze(values))) ** 2
@@ -43,7 +48,7 @@ def octaves(values):
 
 @pytest.mark.parametrize("stated", [None, 1.0, 0.5, 1.1, 30.0])
 def test_white_noise_is_removed_whatever_is_stated(stated):
-    clean, line = without_noise(as_maps(lognormal() + white(1), noise=stated), None, "cpu")
+    clean, line = cleaned(as_maps(lognormal() + white(1), noise=stated))
     ratios = octaves(clean.data) / octaves(lognormal())
     assert ratios[:-1] == pytest.approx(1, abs=0.2) and 0.5 < ratios[-1] < 2
     assert clean.data.min() > 0 and clean.noise is None
@@ -61,7 +66,7 @@ def test_realisations_of_a_noisy_example_lack_the_noise():
 
 def test_a_signed_map_stays_signed_and_the_result_is_repeatable():
     noisy = as_maps(gaussian(-3) + white(1))
-    first, second = (without_noise(noisy, None, "cpu")[0].data for _ in range(2))
+    first, second = (cleaned(noisy)[0].data for _ in range(2))
     assert np.array_equal(first, second)
     assert first.min() == pytest.approx(gaussian(-3).min(), rel=0.25)
 
@@ -70,7 +75,7 @@ def test_a_clean_intensity_beside_noisy_polarisation_is_kept():
     i = lognormal()
     q, u = (0.05 * i * gaussian(-3.5, seed) for seed in (2, 3))
     noisy = as_maps([i, q + q.std() * white(4), u + u.std() * white(5)], "IQU")
-    clean, line = without_noise(noisy, None, "cpu")
+    clean, line = cleaned(noisy)
     assert np.array_equal(clean.field("I"), noisy.field("I"))
     assert "in Q" in line and "in I" not in line
     assert (clean.field("Q") - q).std() < 0.45 * q.std()
@@ -97,12 +102,12 @@ def with_sources():
     ],
 )
 def test_maps_without_noise_that_matters_are_left_alone(maps):
-    same, line = without_noise(maps, None, "cpu")
+    same, line = cleaned(maps)
     assert same is maps and line == ""
 
 
 def test_the_simulated_cloud_is_left_alone(cloud, bands):
-    assert [without_noise(maps[0], None, "cpu")[1] for maps in (cloud, bands)] == ["", ""]
+    assert [cleaned(maps[0])[1] for maps in (cloud, bands)] == ["", ""]
 
 
 def test_halves_describe_correlated_noise_of_uneven_depth():
@@ -111,7 +116,7 @@ def test_halves_describe_correlated_noise_of_uneven_depth():
     halves = [as_maps(lognormal() + noise) for noise in noises]
     full = as_maps(lognormal() + sum(noises) / 2)
     for clean in (
-        without_noise(full, halves, "cpu")[0],
+        cleaned(full, halves)[0],
         dustgen.denoise(full, halves=halves, seed=0),
     ):
         assert octaves(clean.data)[:-1] == pytest.approx(octaves(lognormal())[:-1], rel=0.2)
@@ -125,7 +130,7 @@ def test_halves_may_have_another_unit():
     first, second = (lognormal() + white(seed) for seed in (1, 2))
     full = as_maps((first + second) / 2, unit="mK_RJ", freqs=[353])
     halves = [as_maps(1e3 * x, unit="uK_RJ", freqs=[353]) for x in (first, second)]
-    line = without_noise(full, halves, "cpu")[1]
+    line = cleaned(full, halves)[1]
     assert "halves" in line and "0.7" in line and "mK_RJ" in line
 
 
@@ -142,7 +147,7 @@ def test_halves_that_do_not_fit():
         ([as_maps(1e3 * first), as_maps(1e3 * second)], "same unit"),
     ):
         with pytest.raises(DustgenError, match=message):
-            without_noise(full, halves, "cpu")
+            cleaned(full, halves)
     with pytest.raises(DustgenError, match="one way"):
         dustgen.denoise(full, Noise(1.0), halves=[as_maps(first), as_maps(second)])
 
