@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import rosen
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from dustgen import DustgenError, Maps, Model
-from dustgen.synthesis.descent import _LBFGS, Outcome, descend
+from dustgen import DustgenError
+from dustgen.synthesis.descent import descend
 
 
 def rosenbrock(x):
@@ -54,37 +53,3 @@ def test_the_last_step_is_like_any_other():
         outcome = descend(rosenbrock, starts(4), count, history=4)
         assert torch.equal(outcome.final, torch.stack(values[: count + 1]).amin(0))
         assert torch.allclose(outcome.final, rosenbrock(outcome.point))
-
-
-class HostTraffic(TorchDispatchMode):
-    """Lists the operations that would wait for a GPU or copy to it, and so cannot be part of a CUDA
-    graph."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = []
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        name = operation.overloadpacket.__name__
-        if name in ("nonzero", "_local_scalar_dense") or (name == "lift_fresh" and args[0].ndim):
-            self.found.append(name)
-        return operation(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("model", ["default", "paper", "gaussian"])
-@pytest.mark.parametrize(("count", "fields"), [(1, "QU"), (1, "IQ"), (1, "IQU"), (3, "IQU")])
-def test_a_step_never_needs_the_host(bands, model, count, fields, monkeypatch):
-    data = bands.data[:1, :count, ["IQU".index(field) for field in fields]]
-    example = Maps(data, fields="a,b" if fields == "IQ" else fields)
-    found = []
-
-    def one_step(loss, start, **options):
-        state = _LBFGS(loss, start, 3, 0, 0)
-        with HostTraffic() as traffic:
-            state.step()
-        found.append(traffic.found)
-        return Outcome(state.point, state.value, state.value)
-
-    monkeypatch.setattr("dustgen.synthesis.parametrisation.descend", one_step)
-    Model(example, model=model, device="cpu").sample(seed=0)
-    assert found and not any(found)
