@@ -110,7 +110,7 @@ def test_a_full_gpu_outside_the_descent_is_one_line(error, monkeypatch):
     def fail(*args, **options):
         raise error
 
-    monkeypatch.setattr("dustgen.synthesis.fitting.fit_transform", fail)
+    monkeypatch.setattr("dustgen.synthesis.fitting.outline_of", fail)
     with pytest.raises(dustgen.DustgenError, match="^the GPU is out of memory.*cpu$"):
         dustgen.Model(dustgen.simulate(16, seed=0))
 

@@ -37,8 +37,6 @@ TAKING_HOST_SCALARS = {
 }
 """These take a host tensor that has no axes."""
 MATRIX_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot"}
-COPIERS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-"""These make a tensor on the host, and then copy it over."""
 
 
 @pytest.fixture
@@ -231,9 +229,11 @@ class Calls(TorchFunctionMode):
             result = function(*args, **kwargs)
         finally:
             self.gpu.call_is_on_gpu = outer
-        if name in COPIERS:
+        if name in ("as_tensor", "asarray"):
             return self._moved(result, is_on_gpu)
-        if name.endswith("_like") or name.startswith("new_"):
+        if name in ("tensor", "new_tensor") and on_gpu(result) != is_on_gpu:
+            self.gpu.refuse_in_graph("a transfer")
+        if name == "tensor" or name.endswith("_like") or name.startswith("new_"):
             place(result, is_on_gpu)
         return result
 
