@@ -23,6 +23,8 @@ COMMANDS = (
     "generate",
     "validate",
     "observe",
+    "spectra",
+    "constrain",
     "separate",
     "denoise",
 )

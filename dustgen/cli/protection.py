@@ -8,12 +8,12 @@ from typing import Any
 
 from dustgen.errors import DustgenError
 
-OUTPUTS = ("output", "json", "plot")
+OUTPUTS = ("output", "json", "plot", "sacc")
 """The parameters that name what a command writes."""
 INPUTS = (
     *("paths", "mask", "given", "samples", "noise", "noise_samples", "cubes"),
     *("instrument", "recipe", "fix", "regions", "settings", "envelope", "halves"),
-    *("like", "template", "footprint"),
+    *("like", "template", "footprint", "split", "simulations"),
 )
 """Those that may name what it reads."""
 

@@ -30,6 +30,7 @@ class Gridded:
     healpix: Healpix | None
     convention: str | None
     notes: tuple[str, ...]
+    original: Any = None
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some attributes changed.
@@ -46,10 +47,12 @@ class Gridded:
             bands or fields its noise is unknown, unless that is among the changes. So is noise
             whose `depth` does not have the new shape.
         """
-        unknown = changes.keys() - {*vars(self), "data"}
+        unknown = changes.keys() - {*vars(self), "data", "original"}
         if unknown:
             raise TypeError(f"Maps has no attribute {', '.join(sorted(unknown))}")
         other = copy.copy(self)
+        if changes.keys() & {"data", "wcs", "healpix", "pixel_size"}:
+            vars(other).pop("original", None)
         vars(other).update(changes)
         if len(other.sizes) != 5:
             raise DustgenError(

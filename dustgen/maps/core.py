@@ -115,6 +115,9 @@ class Maps(Gridded):
         JSON-able record of how the maps were made.
     notes
         What was done or assumed in reading them.
+    original
+        If these maps were resampled from CAR as they came in, the maps on those pixels, which
+        `bandpowers` measures. Otherwise None, as after any change to the values.
     """
 
     def __init__(
@@ -165,9 +168,9 @@ class Maps(Gridded):
             self.data = to_pixel_frame(self).data
             self.notes = (f"Q and U are turned from {self.convention.upper()} to the pixel frame",)
         if own_grid is not None and pixel_size is None:
-            from dustgen.maps.true_pixels import on_true_pixels
+            from dustgen.maps.true_pixels import on_true_pixels, with_original
 
-            vars(self).update(vars(on_true_pixels(self)))
+            vars(self).update(vars(with_original(on_true_pixels(self), self.replace())))
 
     def convert_values(self, values: np.ndarray, own_units: np.ndarray) -> list[Calibration]:
         """Convert values (..., band, field, y, x) to the units of these maps, in place.
@@ -228,9 +231,10 @@ class Maps(Gridded):
 
     def __getitem__(self, index: Any) -> "Maps":
         """Some of the realisations, by a number, a slice, a list of numbers, or booleans."""
-        if isinstance(index, slice):
-            return self.replace(data=self.data[index])
-        return self.replace(data=self.data[realisation_numbers(index, len(self))])
+        if not isinstance(index, slice):
+            index = realisation_numbers(index, len(self))
+        chosen = self.replace(data=self.data[index])
+        return chosen if self.original is None else chosen.replace(original=self.original[index])
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         values = np.asarray(self.to_array(), dtype)
@@ -343,12 +347,16 @@ class Maps(Gridded):
             units[index] = unit_name(unit)
             if old and old != units[index]:
                 calibrations += [(freq, self.fields[index], old) for freq in self.freqs or ()]
-        return self.replace(
+        converted = self.replace(
             data=(self.data * factors[..., None, None]).astype(self.data.dtype),
             units=tuple(units),
             noise=self.noise and self.noise.scaled(factors),
             calibrations=tuple(calibrations),
         )
+        if self.original is None or str(unit_name(unit)).endswith("/pixel"):
+            return converted
+        described = self.original.replace(freqs=self.freqs, units=self.units, beams=self.beams)
+        return converted.replace(original=described.to_unit(unit))
 
     def _brightness_fields(self) -> list[int]:
         """The fields that `to_unit` converts: all of them, if none is plainly a brightness."""

@@ -16,7 +16,7 @@ from dustgen.maps.frames import (
 )
 from dustgen.maps.grid import Healpix, in_bounds, within
 from dustgen.maps.patch import sphere_of_patch
-from dustgen.maps.sphere_sampling import neighbourhoods, pixel_at, pixel_centres
+from dustgen.maps.sphere_sampling import neighbourhoods, pixel_at
 
 MOST_SAMPLES = 8
 """Along each side of a pixel."""
@@ -47,19 +47,6 @@ def kept_pixels(kept: np.ndarray, mask: Maps, maps: Maps) -> np.ndarray:
     return _mostly(kept, mask, samples, wcs)
 
 
-def values_under(values: np.ndarray, source: Maps, maps: Maps) -> np.ndarray:
-    """The `values` (y, x) on the grid of `source` under the centre of each pixel of `maps`."""
-    frame: object
-    if maps.healpix:
-        frame = maps.healpix.frame
-        points = pixel_centres(maps.healpix, np.arange(maps.healpix.pixels)[None])
-    else:
-        frame = in_bounds(maps.wcs, maps.shape)
-        points = sky_vectors(frame, *np.indices(maps.shape)[::-1])
-    rotation = frame_rotation(frame, source.healpix.frame if source.healpix else source.wcs)
-    return _at(values, source, np.tensordot(rotation, points, 1))
-
-
 def _samples(mask: Maps, pixel_size: float | None) -> int:
     """How many samples along the side of a pixel resolve a mask: a power of two."""
     assert mask.pixel_size and pixel_size
@@ -86,11 +73,11 @@ def _mostly(
 
 
 def _at(kept: np.ndarray, mask: Maps, points: np.ndarray) -> np.ndarray:
-    """The value of the mask under each unit vector. Beyond its edges that is 0."""
+    """Whether the pixel of the mask under each unit vector is kept."""
     if mask.healpix:
         return kept[0, pixel_at(mask.healpix, np.nan_to_num(points, nan=1))]
     x, y = pixel_position(in_bounds(mask.wcs, mask.shape), *lon_lat(points))
     height, width = mask.shape
     inside = within(mask.shape, y, x)
     columns, rows = np.round(np.nan_to_num([x, y])).astype(int)
-    return inside * kept[rows.clip(0, height - 1), columns.clip(0, width - 1)]
+    return inside & kept[rows.clip(0, height - 1), columns.clip(0, width - 1)]

@@ -56,6 +56,14 @@ def on_true_pixels(maps: AnyMaps, patch: Any = None) -> AnyMaps:
     return moved.replace(notes=(*moved.notes, note))
 
 
+def with_original(moved: AnyMaps, given: AnyMaps) -> AnyMaps:
+    """Resampled maps, with the `given` ones as their `original` if those are on CAR pixels."""
+    is_car = given.wcs is not None and given.wcs.wcs.ctype[0][5:8] == "CAR"
+    if not is_car or moved.data is given.data or moved.units != given.units:
+        return moved
+    return moved.replace(original=given)
+
+
 def noise_gain(wcs: Any, shape: tuple[int, int]) -> float:
     """The factor by which `on_true_pixels` changes the rms per pixel of an image's white noise.
 

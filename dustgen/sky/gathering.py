@@ -134,12 +134,12 @@ def read_observation(path: PathLike) -> Observation:
     hits = extras.pop("hits", None)
     splits = [extras.pop(name) for name in list(extras) if name.startswith("split_")]
     if splits:
-        splits.append(_last_split(data, splits))
+        splits.append(last_split(data, splits))
     truth = {name.removeprefix("truth_"): maps for name, maps in extras.items()}
     return Observation(with_recorded_noise(data), truth, tuple(splits), hits)
 
 
-def _last_split(data: Maps, others: list[Maps]) -> Maps:
+def last_split(data: Maps, others: list[Maps]) -> Maps:
     """The split that makes `data` the mean of it and the others."""
     others = list(others)
 

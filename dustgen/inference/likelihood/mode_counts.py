@@ -6,17 +6,18 @@ the band, so a few dozen single fields give it: each pair of them is one simulat
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from scipy.linalg import toeplitz
 
 from dustgen.inference.likelihood.data import Selection
-from dustgen.maps import Flat, Sphere
+from dustgen.maps import Flat
 from dustgen.maps.polarisation import eb_to_qu
 from dustgen.runtime import generator
 from dustgen.sky.cmb import cmb_spectra
+from dustgen.stats.bandpowers.grids import Grid
 from dustgen.stats.bandpowers.workspace import Estimator, Workspace
 
 FIELDS = 32
@@ -106,11 +107,11 @@ def bin_correlation(residuals: np.ndarray, edges: np.ndarray) -> np.ndarray:
     return vectors * values.clip(0.05) @ vectors.T
 
 
-def _coloured(white: np.ndarray, amplitudes: np.ndarray, geometry: Flat | Sphere) -> np.ndarray:
+def _coloured(white: np.ndarray, amplitudes: np.ndarray, geometry: Grid) -> np.ndarray:
     """Q and U from two white maps, with E and B of some amplitudes (2, mode)."""
     amplitudes = (amplitudes / math.sqrt((amplitudes**2).mean())).astype(np.float32)
-    if isinstance(geometry, Sphere):
-        spin_two = Sphere(geometry.nside, spin_two=True)
+    if not isinstance(geometry, Flat):
+        spin_two = replace(geometry, spin_two=True)
         return spin_two.to_pixels(spin_two.to_modes(white) * amplitudes)
     e, b = torch.tensor(geometry.to_pixels(geometry.to_modes(white) * amplitudes))
     return torch.stack(eb_to_qu(e, b)).numpy()

@@ -6,6 +6,7 @@ from dustgen.errors import DustgenError
 from dustgen.inference.likelihood.data import Selection, as_matrices, as_vectors
 from dustgen.inference.likelihood.mode_counts import smoothed
 from dustgen.stats.bandpowers import Workspace
+from dustgen.stats.bandpowers.grids import Grid, pixel_areas
 
 
 def expected_noise(selection: Selection, workspace: Workspace) -> np.ndarray:
@@ -18,15 +19,19 @@ def expected_noise(selection: Selection, workspace: Workspace) -> np.ndarray:
     spectra = spectra * ell * (ell + 1) / (2 * np.pi * geometry.ell_per_k**2)
 
     # Pure B weights a pixel by W² + 4 |∇W|² / ℓ² + |ð²W|² / ℓ⁴, and so sees the shallow edges.
-    factor = np.ones(len(selection.ell))
-    if powers.depth is not None:
-        squares = workspace.transform.derivative_squares()[: 3 if workspace.purify else 1]
-        terms = np.array([factor, 4 / selection.ell**2, 1 / selection.ell**4])[: len(squares)]
-        variance = np.nan_to_num(powers.depth.ravel()) ** 2
-        factor = (squares @ variance) @ terms / (squares.sum(1) @ terms)
+    squares = workspace.transform.derivative_squares()[: 3 if workspace.purify else 1]
+    terms = np.array([selection.ell**0, 4 / selection.ell**2, 1 / selection.ell**4])[: len(squares)]
+    even = even_depth(geometry) ** 2
+    variance = np.ones(geometry.shape) if powers.depth is None else np.nan_to_num(powers.depth) ** 2
+    factor = (squares @ variance.ravel()) @ terms / ((squares @ even.ravel()) @ terms)
     field = len(powers.names) - 1
     bandpowers = powers.coupling.of_noise(field, spectra)[:, selection.bins]
     return (bandpowers * factor * selection.to_cmb[:, None] ** 2).T
+
+
+def even_depth(grid: Grid) -> np.ndarray:
+    """The relative rms (y, x) of noise whose power is the same everywhere."""
+    return np.broadcast_to((pixel_areas(grid) * grid.ell_per_k**2).clip(1e-9) ** -0.5, grid.shape)
 
 
 def noise_level(

@@ -2,16 +2,21 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
-from scipy.stats import chi2 as chi2_law
+from scipy.special import chdtrc
 
 from dustgen.errors import DustgenError
+from dustgen.inference.likelihood.export import write_sacc
 from dustgen.inference.likelihood.fitter import Fitter
 from dustgen.io import atomic_output, check_output
 from dustgen.io.output import HDF5_SUFFIXES, PathLike
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT, FORMAT_VERSION = "dustgen constraint", 1
 LEAST_PTE = 1e-4
@@ -65,7 +70,7 @@ class Constraint:
     @property
     def pte(self) -> np.ndarray:
         """The probability of a larger χ², if the model is right."""
-        return chi2_law.sf(self.chi2, self.dof)
+        return chdtrc(self.dof, self.chi2)
 
     @property
     def describes_data(self) -> np.ndarray:
@@ -164,6 +169,35 @@ class Constraint:
             file.attrs.update(format=FORMAT, format_version=FORMAT_VERSION)
             file.attrs["provenance"] = json.dumps(self.provenance)
             file.update(arrays)
+
+    def write_sacc(self, path: PathLike, index: int = 0, overwrite: bool = False) -> list[Path]:
+        """Write the BB spectra that were fitted in SACC, as C_ℓ in µK_CMB². It needs `sacc`.
+
+        Parameters
+        ----------
+        path
+            A FITS file for the spectra, bandpasses, windows and covariance. The noise and the best
+            fit, which BBPower takes too, go beside it as NAME_noise.fits and NAME_fiducial.fits.
+        index, overwrite
+            The realisation, and whether to replace files that exist.
+
+        Returns
+        -------
+        list of Path
+        """
+        return write_sacc(self.fitter, index, path, overwrite)
+
+    def plot_bandpowers(self, index: int = 0) -> "Figure":
+        """Draw the spectra of realisation `index`, with the best fit and its parts."""
+        from dustgen.inference.likelihood.figures import plot_bandpowers
+
+        return plot_bandpowers(self.fitter, index)
+
+    def plot_corner(self, index: int = 0) -> "Figure":
+        """Draw the posterior of realisation `index`, for each pair of parameters."""
+        from dustgen.separation.figures import plot_corner
+
+        return plot_corner({name: draws[index] for name, draws in self.samples.items()})
 
     def _line(self, index: int, low: float, high: float) -> str:
         limit = self.upper_limit()[index]

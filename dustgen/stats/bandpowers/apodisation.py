@@ -4,12 +4,14 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from scipy.ndimage import distance_transform_edt
+from scipy.ndimage import binary_dilation, distance_transform_edt
 from scipy.spatial import KDTree
 
 from dustgen.errors import DustgenError
-from dustgen.maps import Flat, Healpix, Sphere
+from dustgen.maps import Flat, Healpix
+from dustgen.maps.cylinder import Cylinder
 from dustgen.maps.sphere_sampling import neighbourhoods, pixel_centres
+from dustgen.stats.bandpowers.grids import Grid, is_open
 
 WIDEST, WAVELENGTHS, NARROWEST = 10.0, 0.85, 8.0
 """A taper spans this many wavelengths of the lowest multipole, but at most `WIDEST` degrees and at
@@ -21,23 +23,24 @@ ROUGHEST = 0.5
 """Weights count as apodised if ∫(∇²W)² / ∫(∇W)² is less than this, in pixels."""
 
 
-def is_apodised(weights: np.ndarray, geometry: Flat | Sphere) -> bool:
+def is_apodised(weights: np.ndarray, geometry: Grid) -> bool:
     """Whether weights (y, x) are smooth from pixel to pixel, across the edges of a map too."""
-    return np.ptp(weights) == 0 == _is_open(geometry) or roughness(weights, geometry) < ROUGHEST
+    is_uniform = np.ptp(weights) == 0 and not is_open(geometry)
+    return is_uniform or roughness(weights, geometry) < ROUGHEST
 
 
-def roughness(weights: np.ndarray, geometry: Flat | Sphere) -> float:
+def roughness(weights: np.ndarray, geometry: Grid) -> float:
     """∫(∇²W)² / ∫(∇W)², which is (π / n)² for a cosine over n pixels, and about 3 for a step."""
     if isinstance(geometry, Flat) and not geometry.periodic:
         weights = np.pad(weights, 8)
         geometry = replace(geometry, shape=weights.shape)
-    power = geometry.count * np.abs(geometry.to_modes(weights - weights.mean())) ** 2
+    power = geometry.count * np.abs(geometry.to_modes(weights - (not is_open(geometry)) * weights.mean())) ** 2
     k = geometry.multipoles().numpy() / geometry.ell_per_k
     return float(power @ k**4 / (power @ k**2))
 
 
 def apodised(
-    weights: np.ndarray, geometry: Flat | Sphere, lowest: float, degrees: float | None = None
+    weights: np.ndarray, geometry: Grid, lowest: float, degrees: float | None = None
 ) -> tuple[np.ndarray, float]:
     """Weights that are tapered towards every pixel that has none, and the taper's width in degrees.
 
@@ -65,33 +68,42 @@ def apodised(
     return np.where(kept, blurred(tapered, geometry, sigma).clip(0), 0), width * pixel
 
 
-def blurred(values: np.ndarray, geometry: Flat | Sphere, sigma: float) -> np.ndarray:
+def blurred(values: np.ndarray, geometry: Grid, sigma: float) -> np.ndarray:
     """A map (y, x), smoothed by a Gaussian whose σ is in pixels."""
     k = geometry.multipoles().numpy() / geometry.ell_per_k
-    level = values.min()
+    level = (not is_open(geometry)) * values.min()
     modes = geometry.to_modes(values - level) * np.exp(-((k * sigma) ** 2) / 2)
     return level + geometry.to_pixels(modes)
 
 
-def _is_open(geometry: Flat | Sphere) -> bool:
-    return isinstance(geometry, Flat) and not geometry.periodic
-
-
-def _distance(kept: np.ndarray, geometry: Flat | Sphere, reach: float) -> np.ndarray:
+def _distance(kept: np.ndarray, geometry: Grid, reach: float) -> np.ndarray:
     """How many pixels each pixel is from the nearest that is not kept, up to `reach`."""
-    if kept.all() and not _is_open(geometry):
+    if kept.all() and not is_open(geometry):
         return np.full(kept.shape, reach)
     if isinstance(geometry, Flat):
         pad = math.ceil(reach) if geometry.periodic else 1
         padded = np.pad(kept, pad, "wrap") if geometry.periodic else np.pad(kept, pad)
         return distance_transform_edt(padded)[pad:-pad, pad:-pad].clip(max=reach)
 
-    sphere = Healpix(geometry.nside)
-    inside, outside = np.flatnonzero(kept), np.flatnonzero(~kept)
-    shore = outside[kept[0, neighbourhoods(sphere, outside)].any(0)]
-    tree = KDTree(pixel_centres(sphere, shore).T, compact_nodes=False)
+    if isinstance(geometry, Cylinder):
+        inside, shore = _points_of_rings(kept, geometry)
+    else:
+        sphere, outside = Healpix(geometry.nside), np.flatnonzero(~kept)
+        beside = outside[kept[0, neighbourhoods(sphere, outside)].any(0)]
+        inside, shore = (pixel_centres(sphere, x).T for x in (np.flatnonzero(kept), beside))
     limit = reach / geometry.ell_per_k
-    chords = tree.query(pixel_centres(sphere, inside).T, distance_upper_bound=limit)[0]
+    chords = KDTree(shore, compact_nodes=False).query(inside, distance_upper_bound=limit)[0]
     distance = np.zeros(kept.shape)
-    distance[0, inside] = 2 * np.arcsin(chords.clip(max=2) / 2) * geometry.ell_per_k
+    distance[kept] = 2 * np.arcsin(chords.clip(max=2) / 2) * geometry.ell_per_k
     return distance.clip(max=reach)
+
+
+def _points_of_rings(kept: np.ndarray, grid: Cylinder) -> tuple[np.ndarray, np.ndarray]:
+    """The unit vectors of the kept pixels, and of the others beside them, also off the image."""
+    rows, columns = np.nonzero(kept)
+    rings = grid.on_rings(kept).reshape(-1, grid.ring)
+    near = binary_dilation(rings) | np.roll(rings, 1, 1) | np.roll(rings, -1, 1)
+    shore_rows, shore_columns = np.nonzero(near & ~rings)
+    beyond = np.meshgrid(grid.beside_rows(), np.arange(grid.shape[1]))
+    shore = [grid.points(grid.theta[shore_rows], shore_columns), grid.points(*beyond).reshape(-1, 3)]
+    return grid.points(grid.theta[rows], columns), np.concatenate(shore)

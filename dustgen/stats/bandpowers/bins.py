@@ -6,25 +6,25 @@ from typing import Any
 import numpy as np
 
 from dustgen.errors import DustgenError
-from dustgen.maps import Flat, Sphere
+from dustgen.maps import Flat
+from dustgen.stats.bandpowers.grids import Grid, effective_area
 
 LOWEST = 2
 GUARDS = (1, 1, 2)
 """The widths of the bins beyond the last one that is asked for, in units of the first of them."""
 
 
-def resolution(geometry: Flat | Sphere, weights: np.ndarray) -> float:
+def resolution(geometry: Grid, weights: np.ndarray) -> float:
     """The narrowest Δℓ whose bandpowers are nearly independent: 2π over the side of the field."""
-    area = (weights**2).sum() ** 2 / (weights**4).sum() / geometry.ell_per_k**2
-    return 2 * math.pi / math.sqrt(area)
+    return 2 * math.pi / math.sqrt(effective_area(geometry, weights))
 
 
-def highest_multipole(geometry: Flat | Sphere) -> float:
-    """The limit of a grid: 3 nside, or a flat map's Nyquist multipole."""
-    return geometry.lmax + 1 if isinstance(geometry, Sphere) else math.pi * geometry.ell_per_k
+def highest_multipole(geometry: Grid) -> float:
+    """The limit of a grid: 3 nside, or an image's Nyquist multipole."""
+    return math.pi * geometry.ell_per_k if isinstance(geometry, Flat) else geometry.lmax + 1
 
 
-def default_edges(geometry: Flat | Sphere, weights: np.ndarray) -> np.ndarray:
+def default_edges(geometry: Grid, weights: np.ndarray) -> np.ndarray:
     """Bins of Δℓ = 10, or wider on a small field, up to two thirds of the limit of the grid.
 
     After thirty bins they widen in step with ℓ.
@@ -37,7 +37,7 @@ def default_edges(geometry: Flat | Sphere, weights: np.ndarray) -> np.ndarray:
     return np.array(edges, float)
 
 
-def checked_edges(given: Any, geometry: Flat | Sphere) -> np.ndarray:
+def checked_edges(given: Any, geometry: Grid) -> np.ndarray:
     """The edges that a user gave. On the sphere they are rounded up to whole multipoles."""
     try:
         edges = np.array(given, float)
@@ -58,7 +58,7 @@ def checked_edges(given: Any, geometry: Flat | Sphere) -> np.ndarray:
     return edges
 
 
-def with_guards(edges: np.ndarray, geometry: Flat | Sphere, narrowest: float) -> np.ndarray:
+def with_guards(edges: np.ndarray, geometry: Grid, narrowest: float) -> np.ndarray:
     """The edges with more on both sides, so that power from outside them is solved for too."""
     first, last = (max(narrowest, min(width, 2 * narrowest)) for width in np.diff(edges)[[0, -1]])
     lower, width = [], math.ceil(first)

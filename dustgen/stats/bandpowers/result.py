@@ -14,7 +14,9 @@ from dustgen.io import atomic_output, check_output
 from dustgen.io.output import HDF5_SUFFIXES, PathLike
 from dustgen.maps import Flat, Noise, Sphere
 from dustgen.maps.core import realisation_numbers
+from dustgen.maps.cylinder import Cylinder
 from dustgen.stats.bandpowers.coupling import Coupling
+from dustgen.stats.bandpowers.grids import Grid, effective_area
 
 FORMAT, FORMAT_VERSION = "dustgen bandpowers", 1
 _RECORDED = ("names", "splits", "freqs", "units", "instrument", "provenance", "notes")
@@ -62,7 +64,7 @@ class Bandpowers:
     freqs: tuple[float, ...] | None
     units: tuple[str | None, ...]
     weights: np.ndarray
-    geometry: Flat | Sphere
+    geometry: Grid
     coupling: Coupling
     noise_model: Noise | None = None
     depth: np.ndarray | None = None
@@ -101,8 +103,7 @@ class Bandpowers:
     @property
     def sky_fraction(self) -> float:
         """The share of the sphere that would give the same variance, ⟨W²⟩² / ⟨W⁴⟩."""
-        pixels = (self.weights**2).sum() ** 2 / (self.weights**4).sum()
-        return float(pixels / self.geometry.ell_per_k**2 / (4 * np.pi))
+        return effective_area(self.geometry, self.weights) / (4 * np.pi)
 
     def noise(self, name: str) -> np.ndarray:
         """The noise in the mean of the splits: its spectrum less that between different splits.
@@ -137,6 +138,20 @@ class Bandpowers:
         self._place(name)
         first, second = map(self.names.index, name)
         return self.coupling.windows((first, second))
+
+    def summary(self) -> str:
+        """What was measured and how, in a few lines."""
+        count = len(self)
+        between = f"between {self.splits} splits" if self.splits > 1 else "with any noise bias"
+        return "\n".join(
+            [
+                f"Spectra: {', '.join(self.spectra)} of {count} realisation{'s' * (count > 1)}, "
+                f"{between}",
+                f"Bins: {len(self.ell)}, from ℓ = {self.edges[0]:g} to {self.edges[-1]:g}",
+                f"Weights: worth {100 * self.sky_fraction:.3g}% of the sky",
+                *(f"Note: {note}" for note in self.notes),
+            ]
+        )
 
     def write(self, path: PathLike, overwrite: bool = False) -> None:
         """Write all of it to one file, which `Bandpowers.read` reads.
@@ -218,7 +233,7 @@ class Bandpowers:
             **{name: file[name][()] for name in ("ell", "edges", "weights")},
             signal=signal,
             noise_power=noise,
-            geometry=Sphere(**grid) if "nside" in grid else Flat(**grid),
+            geometry=(Sphere if "nside" in grid else Cylinder if "ring" in grid else Flat)(**grid),
             coupling=Coupling(record["kinds"], matrices=group("matrices"), **group("coupling")),
             noise_model=model,
             depth=file["depth"][()] if "depth" in file else None,

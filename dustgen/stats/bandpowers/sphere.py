@@ -1,4 +1,4 @@
-"""The harmonics of weighted HEALPix maps, and how the weights couple multipoles."""
+"""The harmonics of weighted HEALPix or CAR maps, and how the weights couple multipoles."""
 
 import math
 from typing import Any
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from dustgen.maps import Sphere, harmonics
+from dustgen.maps.cylinder import Cylinder
+from dustgen.stats.bandpowers.grids import pixel_areas
 
 COUPLINGS = {"00": 0, "02": 1, "++": 2, "--": 3}
 """ducc0's number for each kind of coupling matrix."""
@@ -26,28 +28,29 @@ class WeightedSphere:
         The shell of each mode that is returned, and how many real numbers it stands for.
     """
 
-    def __init__(self, sphere: Sphere, weights: np.ndarray, lmax: float) -> None:
-        self.nside, self.lmax = sphere.nside, min(math.ceil(lmax), sphere.lmax)
-        self.multipoles = sphere.ell
-        self.shell = harmonics.multipoles(self.lmax)
-        self.count = Sphere(self.nside, self.lmax).count
+    def __init__(self, grid: Sphere | Cylinder, weights: np.ndarray, lmax: float) -> None:
+        self.grid, self.lmax = grid, min(math.ceil(lmax), grid.lmax)
+        self.multipoles = ell = np.arange(grid.lmax + 1.0)
+        self.shell, self.count = harmonics.multipoles(self.lmax), Sphere(1, self.lmax).count
+        if isinstance(grid, Cylinder):
+            sphere, self._all_rings, alm = grid.tables, grid.rings, grid.to_modes(weights)[None]
+        else:
+            sphere, self._all_rings = grid, harmonics.rings(grid.nside)
+            alm = harmonics.analysis(weights, grid.nside, grid.lmax)
 
-        # Rings without weight are left out of every transform.
-        rings = harmonics.rings(self.nside)
-        used = np.add.reduceat(weights[0], rings["ringstart"].astype(int)) > 0
-        self._rings = {name: values[used] for name, values in rings.items()}
-
-        ell = self.multipoles
-        alm = harmonics.analysis(weights, self.nside, sphere.lmax)
         power = np.bincount(sphere.shell, sphere.count * np.abs(alm[0]) ** 2)
         beyond = np.cumsum((power * (ell + 1) ** 4)[::-1])[::-1]
         self._spectrum = (power / (2 * ell + 1))[beyond > NEGLIGIBLE * beyond[0]]
 
         # W, and the conjugates of ðW and ð²W, each times the solid angle of a pixel.
-        area = 4 * math.pi / weights.size
-        self._weights = area * weights[0]
+        area = self._on_rings(pixel_areas(grid) * (weights > 0))
+        self._weights = area * self._on_rings(weights)
         self._slope = area * self._raised(alm * -np.sqrt(ell * (ell + 1))[sphere.shell], 1).conj()
         self._curvature = area * self._raised(alm * self.raising(ell)[sphere.shell], 2).conj()
+
+        # Rings without weight are left out of every transform.
+        used = np.add.reduceat(area, self._all_rings["ringstart"].astype(int)) > 0
+        self._rings = {name: values[used] for name, values in self._all_rings.items()}
 
     @staticmethod
     def raising(ell: np.ndarray) -> np.ndarray:
@@ -59,20 +62,26 @@ class WeightedSphere:
         return np.ones(len(self.multipoles))
 
     def derivative_squares(self) -> np.ndarray:
-        """W², |ðW|² and |ð²W|², (3, pixel), up to one common factor."""
-        return np.abs([self._weights, self._slope, self._curvature]) ** 2
+        """W², |ðW|² and |ð²W|², (3, pixel), each times the square of the pixel's area."""
+        squares = np.abs([self._weights, self._slope, self._curvature]) ** 2
+        if isinstance(self.grid, Cylinder):
+            return self.grid.on_image(squares).reshape(3, -1)
+        return squares
 
     def scalar(self, values: np.ndarray) -> np.ndarray:
         """The modes of a map (y, x)."""
-        return self._adjoint((values * self._weights).astype(values.dtype), spin=0)[0]
+        weighted = np.multiply(self._on_rings(values), self._weights, dtype=values.dtype)
+        return self._adjoint(weighted[None], spin=0)[0]
 
     def polarised(self, q: np.ndarray, u: np.ndarray, purify: bool) -> np.ndarray:
         """The modes of E and B, (2, mode). With P = Q + iU, pure B (Smith 2006) is
 
         B[W P] + 2 B[ðW* P] / √((ℓ − 1)(ℓ + 2)) + B[ð²W* P] / N_ℓ,   of spins 2, 1 and 0.
         """
-        p = np.empty(q.size, np.result_type(q, 1j))
-        p.real, p.imag = q[0], u[0]
+        p = np.empty(self._weights.size, np.result_type(q, np.complex64))
+        p.real, p.imag = self._on_rings(q), self._on_rings(u)
+        if isinstance(self.grid, Cylinder):
+            p.real *= -1
 
         def parts(factor: np.ndarray) -> np.ndarray:
             product = np.multiply(p, factor, dtype=p.dtype)
@@ -86,6 +95,8 @@ class WeightedSphere:
             second = self._adjoint(parts(self._curvature)[1:], spin=0)[0]
             modes[1] += first * (2 / np.sqrt((ell - 1) * (ell + 2)))[self.shell]
             modes[1] += second / self.raising(ell)[self.shell]
+        if isinstance(self.grid, Cylinder):
+            modes[1] *= -self.grid.handedness
         return modes
 
     def coupled(self, rows: np.ndarray, kind: str) -> np.ndarray:
@@ -96,6 +107,9 @@ class WeightedSphere:
         )
         return rows[:, : self.lmax + 1] @ matrix[0] * (2 * self.multipoles + 1)
 
+    def _on_rings(self, values: np.ndarray) -> np.ndarray:
+        return self.grid.on_rings(values) if isinstance(self.grid, Cylinder) else values[0]
+
     def _raised(self, alm: np.ndarray, spin: int) -> np.ndarray:
         """The complex map of some spin whose E coefficients are `alm`."""
         real, imaginary = ducc0.sht.synthesis(
@@ -104,7 +118,7 @@ class WeightedSphere:
             mode="GRAD_ONLY",
             lmax=len(self.multipoles) - 1,
             nthreads=torch.get_num_threads(),
-            **harmonics.rings(self.nside),
+            **self._all_rings,
         )
         return real + 1j * imaginary
 

@@ -1,28 +1,33 @@
-"""The user's mask or map of hits, as weights on the grid of some maps."""
+"""Masks, hits and holes as weights on the grid of some maps."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dustgen.errors import DustgenError
 from dustgen.io.masks import DEEPEST_RIPPLE, kept_by, read_mask
-from dustgen.maps import Flat, Maps, Sphere
-from dustgen.maps.coverage import values_under
+from dustgen.maps import Maps
+from dustgen.maps.hits import mean_on
 from dustgen.maps.regrid import same_grid
-from dustgen.maps.true_pixels import on_true_pixels
 from dustgen.stats.bandpowers.apodisation import blurred
+from dustgen.stats.bandpowers.grids import Grid, measurable, pixel_areas
 
-DEPTH_SMOOTHING = 3.0
+DEPTH_SMOOTHING = 2.0
 """The σ in pixels over which the variance of the noise is averaged."""
+RIM, LOUDEST_RIM = 2.0, 0.3
+"""The percentage of the pixels with the least weight that counts as the rim, and the most that
+weight × variance may be there, over its mean, under weights that are apodised."""
 
 
 def weights_on(mask: Any, maps: Maps, given: Maps) -> np.ndarray:
-    """The values (y, x) of a mask at the pixels of `maps`, which are `given` on true pixels.
+    """The values (y, x) of a mask at the pixels of `maps`, which is `measurable(given)`.
 
     The mask is a file, `Maps` or an array. One with a place on the sky may have any grid and frame.
     """
     part = read_mask(mask)
-    own = part.maps
+    own = part.maps[:]
+    own = own if own.original is None else own.original
     if own.sizes[:3] != (1, 1, 1):
         raise DustgenError(f"{part.origin} is {own!r}: give one map, for all bands and fields")
     values = np.nan_to_num(own.data)
@@ -32,23 +37,57 @@ def weights_on(mask: Any, maps: Maps, given: Maps) -> np.ndarray:
             "0 where the maps are to be left out, and positive elsewhere"
         )
     own = own.replace(data=values, units=(None,))
-    if own.wcs is None and given.wcs is not None and own.shape == given.shape:
-        own = own.replace(wcs=given.wcs, pixel_size=given.pixel_size)
-    if not same_grid(own, maps):
-        own = on_true_pixels(own)
+    first = given if given.original is None else given.original
+    if own.wcs is None and first.wcs is not None and own.shape == first.shape:
+        own = own.replace(wcs=first.wcs, pixel_size=first.pixel_size)
 
     kept = kept_by(own, maps, part.origin)
     values = own.data[0, 0, 0]
     if not same_grid(own, maps):
-        is_binary = np.ptp(values[values > 0]) == 0
-        values = kept if is_binary else values_under(values, own, maps)
-    return np.where(kept, np.nan_to_num(values), 0).astype(float).clip(0)
+        values = kept if is_binary(values) else np.nan_to_num(mean_on(values, own, maps))
+    return np.where(kept, values, 0).astype(float).clip(0)
 
 
-def measured_depth(difference: np.ndarray, kept: np.ndarray, geometry: Flat | Sphere) -> np.ndarray:
-    """The relative rms (y, x) of the noise, from two splits' difference (band, field, y, x)."""
-    squares = np.where(kept, difference, 0).astype(float) ** 2
-    typical = squares.mean((-2, -1), keepdims=True).clip(1e-300)
-    variance = blurred((squares / typical).mean((0, 1)), geometry, DEPTH_SMOOTHING)
-    cover = blurred(kept.astype(float), geometry, DEPTH_SMOOTHING)
-    return np.where(kept, np.sqrt(variance.clip(0) / cover.clip(0.01) * kept.mean()), np.nan)
+def is_binary(weights: np.ndarray) -> bool:
+    """Whether all the weights that are not 0 are equal."""
+    return bool(((weights == 0) | (weights == weights.max())).all())
+
+
+def with_hits(weights: np.ndarray, depth: np.ndarray, grid: Grid) -> np.ndarray:
+    """The weights times the hits in a unit of area, for noise of some relative rms per pixel."""
+    return weights * np.nan_to_num(1 / (depth.astype(float) ** 2 * pixel_areas(grid)), posinf=0)
+
+
+def valid_pixels(splits: Sequence[Maps]) -> np.ndarray:
+    """Those of `measurable` maps, (y, x), that are valid in every realisation of every split."""
+    valid = np.array(True)
+    for index in range(len(splits[0])):
+        for split in splits:
+            valid = valid & measurable(split[index]).valid
+    return valid
+
+
+def split_variance(difference: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    """A noisy map (y, x) of the relative variance, from two splits' difference (..., y, x)."""
+    squares = np.where(kept, difference, 0).astype(float).reshape(-1, *kept.shape) ** 2
+    return (squares / squares.mean((1, 2), keepdims=True).clip(1e-300)).mean(0)
+
+
+def measured_depth(variance: np.ndarray, kept: np.ndarray, grid: Grid) -> np.ndarray:
+    """The relative rms (y, x) of the noise, from its `split_variance`."""
+    # The variance of a shallow rim is so high that only its logarithm can be smoothed.
+    log = np.log(variance.clip(1e-12)) * kept
+    cover = blurred(kept.astype(float), grid, DEPTH_SMOOTHING).clip(0.01)
+    depth = np.exp((blurred(log, grid, DEPTH_SMOOTHING) / cover).clip(-30, 30) / 2)
+    return np.where(kept, depth, np.nan).astype(np.float32)
+
+
+def has_loud_rim(weights: np.ndarray, variance: np.ndarray) -> bool:
+    """Whether the weights fall to 0 no faster than the noise rises, as raw hits do.
+
+    However smooth they are, pure B would then take much of its noise from a few shallow pixels.
+    """
+    kept = weights > 0
+    weights, loudness = weights[kept], weights[kept] * variance[kept]
+    rim = weights <= np.percentile(weights, RIM)
+    return bool(not kept.all() and loudness[rim].mean() > LOUDEST_RIM * loudness.mean())

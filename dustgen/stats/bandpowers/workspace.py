@@ -8,10 +8,11 @@ from itertools import combinations_with_replacement
 import numpy as np
 
 from dustgen.errors import DustgenError
-from dustgen.maps import Flat, Sphere
+from dustgen.maps import Flat
 from dustgen.stats.bandpowers.bins import LOWEST, resolution, with_guards
 from dustgen.stats.bandpowers.coupling import Coupling, Pair, matrix_names
 from dustgen.stats.bandpowers.flat import WeightedPlane
+from dustgen.stats.bandpowers.grids import Grid, pixel_areas
 from dustgen.stats.bandpowers.sphere import WeightedSphere
 
 
@@ -34,7 +35,7 @@ class Workspace:
     """
 
     def __init__(
-        self, geometry: Flat | Sphere, weights: np.ndarray, edges: np.ndarray, purify: bool = True
+        self, geometry: Grid, weights: np.ndarray, edges: np.ndarray, purify: bool = True
     ) -> None:
         self.geometry, self.weights, self.edges = geometry, weights, edges
         self.purify = bool(purify and np.ptp(weights) > 0)
@@ -43,10 +44,10 @@ class Workspace:
 
         guarded = with_guards(edges, geometry, resolution(geometry, weights))
         self.transform: WeightedSphere | WeightedPlane
-        if isinstance(geometry, Sphere):
-            self.transform = WeightedSphere(geometry, weights, guarded[-1] - 1)
-        else:
+        if isinstance(geometry, Flat):
             self.transform = WeightedPlane(geometry, weights, guarded)
+        else:
+            self.transform = WeightedSphere(geometry, weights, guarded[-1] - 1)
         ell = self.transform.multipoles
         bins = np.where(ell < LOWEST, -1, np.searchsorted(guarded, ell, "right") - 1)
         self._shares = np.equal.outer(np.arange(len(guarded) - 1), bins) * self.transform.shares()
@@ -103,7 +104,8 @@ class Workspace:
 
     @cached_property
     def _squares(self) -> np.ndarray:
-        return (self.weights**2 / (self.weights**2).sum()).ravel()
+        squares = self.weights**2 * pixel_areas(self.geometry)
+        return squares.ravel() / squares.sum()
 
     def _remove_zero_level(self, values: np.ndarray) -> None:
         """A mean that exceeds the rms about it is no fluctuation, and would leak into every bin."""
