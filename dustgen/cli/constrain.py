@@ -70,7 +70,9 @@ def constrain(
         )
     result.write(output, overwrite)
     typer.echo(result.summary())
-    for path, figure in zip(pictures, (result.plot_bandpowers(), result.plot_corner()), strict=True):
+    for path, figure in zip(
+        pictures, (result.plot_bandpowers(), result.plot_corner()), strict=True
+    ):
         with atomic_output(path, overwrite) as temporary:
             figure.savefig(temporary)
     written = [output, *pictures, *(result.write_sacc(sacc, overwrite=overwrite) if sacc else ())]

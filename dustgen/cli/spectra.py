@@ -21,7 +21,9 @@ def spectra(
     output: Output,
     split: Annotated[
         list[str] | None,
-        option("FILE,FILE", "Another split, with files as in INPUT, which is the first. Repeatable."),
+        option(
+            "FILE,FILE", "Another split, with files as in INPUT, which is the first. Repeatable."
+        ),
     ] = None,
     edges: Annotated[
         str | None, option("30,50,70|30:300:10", "Of the bins in l; by default 10 wide.")

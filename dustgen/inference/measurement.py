@@ -49,8 +49,8 @@ def bandpowers(
     Parameters
     ----------
     maps
-        Flat, HEALPix or CAR maps of I, of Q and U, or of all three; a list of them, which are splits
-        with independent noise; or an `Observation`. Spectra between splits have no noise bias.
+        Flat, HEALPix or CAR maps of I, of Q and U, or of all three; a list of them, which are
+        splits with independent noise; or an `Observation`. Splits leave no noise bias.
     mask
         A binary mask, a map of hits or other weights, as an array, `Maps` or a file; or a Galactic
         cut by the percentage that it keeps, such as "gal060". A binary mask is multiplied by any
@@ -97,7 +97,9 @@ def bandpowers(
     workspace, taper = _reused("workspace", key, lambda: _workspace(*settings))
     table = None if transfer is None else _checked_transfer(transfer, first, workspace.edges)
     response = (fields, beams[:, survey.places], table, bool(pixel_window))
-    estimator = _reused("estimator", _digest(key, *response), lambda: _estimator(workspace, *response))
+    estimator = _reused(
+        "estimator", _digest(key, *response), lambda: _estimator(workspace, *response)
+    )
 
     results, count = [], len(survey.splits[0])
     for index in range(count):

@@ -107,7 +107,7 @@ class SurveyMaps:
         return instruments.instrument(source).select(self.first.freqs)
 
     def weights(self, mask: Any) -> tuple[np.ndarray, list[str]]:
-        """The mask times any hits, at pixels that are valid, with a peak of 1; and notes on that."""
+        """The mask times any hits, at valid pixels, with a peak of 1; and notes on that."""
         notes, weights = [], np.ones(self.first.shape)
         if mask is None and self.grid.on_sphere and (self.record or len(self.splits) > 1):
             mask = self.frame and DEFAULT_CUT
@@ -130,7 +130,9 @@ class SurveyMaps:
         splits = [self.first] if self.record else self.splits
         weights = weights * weighting.valid_pixels(splits)
         if not weights.any():
-            raise DustgenError("the mask keeps no pixel that is valid in every map: check its frame")
+            raise DustgenError(
+                "the mask keeps no pixel that is valid in every map: check its frame"
+            )
         return weights / weights.max(), notes
 
     def variance(self, kept: np.ndarray) -> np.ndarray | None:

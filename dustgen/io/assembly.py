@@ -13,7 +13,7 @@ from dustgen.maps import Healpix, Maps
 from dustgen.maps.frames import frame_of
 from dustgen.maps.grid import without_sip
 from dustgen.maps.regrid import covered, regrid, same_grid, trimmed
-from dustgen.maps.true_pixels import on_true_pixels
+from dustgen.maps.true_pixels import is_car, on_true_pixels, with_original
 
 _U_AS_SCALAR = "level of U"
 """Q is turned only beside a field that is named U."""
@@ -31,7 +31,7 @@ def assemble(parts: list[Part], *, keep_beams: bool, patch: Any, plain: bool = F
         maps = assemble(scalars, keep_beams=keep_beams, patch=patch)
         return _renamed(maps, old=_U_AS_SCALAR, new="U")
 
-    parts = [part.changed(partial(on_true_pixels, patch=patch)) for part in parts]
+    given, parts = parts, [part.changed(partial(on_true_pixels, patch=patch)) for part in parts]
     coarsest = max(parts, key=_precedence)
     grid = coarsest.maps
     moving = [part for part in parts if not same_grid(part.maps, grid)]
@@ -63,7 +63,13 @@ def assemble(parts: list[Part], *, keep_beams: bool, patch: Any, plain: bool = F
         maps = stacked(parts).replace(wcs=grid.wcs, pixel_size=grid.pixel_size)
     if moving and not known_beams:
         notes.append("the beams are unknown, so the resolutions may differ: give --beam")
-    return maps.replace(wcs=without_sip(maps.wcs), notes=(*maps.notes, *notes))
+    maps = maps.replace(wcs=without_sip(maps.wcs), notes=(*maps.notes, *notes))
+    is_smoothed, first = beams_differ and not keep_beams, given[0].maps
+    if patch is not None or is_smoothed or not is_car(first) or same_grid(maps, first):
+        return maps
+    if not all(is_car(part.maps) and same_grid(part.maps, first) for part in given):
+        return maps
+    return with_original(maps, stacked(in_one_unit(given, resampled=beams_differ)))
 
 
 def _renamed(maps: Maps, old: str, new: str) -> Maps:

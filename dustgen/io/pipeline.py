@@ -30,7 +30,11 @@ def load_maps(files: list[InputFile], settings: ReadSettings) -> Maps:
         return _load(files, settings, mask, slice(None))
     first = _load(files, settings, mask, slice(0, 1))
     count = files[0].source.shape[0]
-    return LazyMaps(first, count, partial(_load_values, files, settings, mask))
+    maps = LazyMaps(first, count, partial(_load_values, files, settings, mask, False))
+    if first.original is None:
+        return maps
+    load = partial(_load_values, files, settings, mask, True)
+    return maps.replace(original=LazyMaps(first.original, count, load))
 
 
 def _stays_on_disk(file: InputFile) -> bool:
@@ -42,9 +46,15 @@ def _stays_on_disk(file: InputFile) -> bool:
 
 
 def _load_values(
-    files: list[InputFile], settings: ReadSettings, mask: Part | None, start: int, stop: int
+    files: list[InputFile],
+    settings: ReadSettings,
+    mask: Part | None,
+    original: bool,
+    start: int,
+    stop: int,
 ) -> np.ndarray:
-    return _load(files, settings, mask, slice(start, stop)).data
+    maps = _load(files, settings, mask, slice(start, stop))
+    return (maps.original if original else maps).data
 
 
 @quiet_parsers()

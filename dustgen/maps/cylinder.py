@@ -124,11 +124,15 @@ class Cylinder:
     def beside_rows(self) -> np.ndarray:
         """θ of the rows just beyond the first and the last, where those are not past a pole."""
         beside = self.theta[[0, -1]] + [-self.step, self.step]
-        return beside[(beside > -TOLERANCE * self.step) & (beside < math.pi + TOLERANCE * self.step)]
+        return beside[
+            (beside > -TOLERANCE * self.step) & (beside < math.pi + TOLERANCE * self.step)
+        ]
 
     def points(self, theta: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Unit vectors (..., 3)."""
-        return np.moveaxis(unit_vectors(columns * 2 * math.pi / self.ring, math.pi / 2 - theta), 0, -1)
+        return np.moveaxis(
+            unit_vectors(columns * 2 * math.pi / self.ring, math.pi / 2 - theta), 0, -1
+        )
 
     def on_rings(self, maps: np.ndarray) -> np.ndarray:
         """Maps (..., y, x) as (..., pixel of whole rings), which are 0 beyond the image."""

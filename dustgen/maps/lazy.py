@@ -25,7 +25,8 @@ class LazyMaps(Maps):
     """
 
     def __init__(self, template: Maps, count: int, load: Callable[[int, int], np.ndarray]) -> None:
-        vars(self).update({name: value for name, value in vars(template).items() if name != "data"})
+        values = ("data", "original")
+        vars(self).update({name: x for name, x in vars(template).items() if name not in values})
         self._sizes = (count, *template.sizes[1:])
         self._dtype = template.data.dtype
         self._load = load
@@ -56,7 +57,8 @@ class LazyMaps(Maps):
         parts = [self._load(run.start, run.stop) for run in runs if run]
         if not parts:
             return self.replace(data=np.empty(sizes, self._dtype))
-        return self.replace(data=parts[0] if len(parts) == 1 else np.concatenate(parts))
+        data = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return self.replace(data=data, original=self.original and self.original[index])
 
 
 def _runs(index: Any, count: int) -> list[range]:

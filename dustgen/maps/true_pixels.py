@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dustgen.errors import DustgenError
-from dustgen.maps.base import AnyMaps
+from dustgen.maps.base import AnyMaps, Gridded
 from dustgen.maps.grid import wcs_pixel_size
 from dustgen.maps.patch import sphere_of_patch
 from dustgen.maps.projection import Projection, pixel_areas
@@ -56,10 +56,14 @@ def on_true_pixels(maps: AnyMaps, patch: Any = None) -> AnyMaps:
     return moved.replace(notes=(*moved.notes, note))
 
 
+def is_car(maps: Gridded) -> bool:
+    """Whether maps are an image in the plate carrée projection."""
+    return maps.wcs is not None and maps.wcs.wcs.ctype[0][5:8] == "CAR"
+
+
 def with_original(moved: AnyMaps, given: AnyMaps) -> AnyMaps:
     """Resampled maps, with the `given` ones as their `original` if those are on CAR pixels."""
-    is_car = given.wcs is not None and given.wcs.wcs.ctype[0][5:8] == "CAR"
-    if not is_car or moved.data is given.data or moved.units != given.units:
+    if not is_car(given) or moved.data is given.data or moved.units != given.units:
         return moved
     return moved.replace(original=given)
 

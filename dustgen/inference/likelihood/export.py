@@ -75,7 +75,9 @@ def _spectra(selection: Selection, spectra: np.ndarray) -> Any:
     for pair, (first, second) in enumerate(zip(*pairs(len(names)), strict=True)):
         weights = np.zeros((len(ell), len(bins)))
         np.add.at(weights, nearest, selection.windows[:, pair].T)
-        window = sacc.BandpowerWindow(ell, weights * np.outer(ell * (ell + 1.0), 1 / (bins * (bins + 1))))
+        window = sacc.BandpowerWindow(
+            ell, weights * np.outer(ell * (ell + 1.0), 1 / (bins * (bins + 1)))
+        )
         file.add_ell_cl("cl_bb", names[first], names[second], bins, spectra[:, pair], window=window)
     return file
 

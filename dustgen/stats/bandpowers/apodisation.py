@@ -34,7 +34,10 @@ def roughness(weights: np.ndarray, geometry: Grid) -> float:
     if isinstance(geometry, Flat) and not geometry.periodic:
         weights = np.pad(weights, 8)
         geometry = replace(geometry, shape=weights.shape)
-    power = geometry.count * np.abs(geometry.to_modes(weights - (not is_open(geometry)) * weights.mean())) ** 2
+    power = (
+        geometry.count
+        * np.abs(geometry.to_modes(weights - (not is_open(geometry)) * weights.mean())) ** 2
+    )
     k = geometry.multipoles().numpy() / geometry.ell_per_k
     return float(power @ k**4 / (power @ k**2))
 
@@ -105,5 +108,8 @@ def _points_of_rings(kept: np.ndarray, grid: Cylinder) -> tuple[np.ndarray, np.n
     near = binary_dilation(rings) | np.roll(rings, 1, 1) | np.roll(rings, -1, 1)
     shore_rows, shore_columns = np.nonzero(near & ~rings)
     beyond = np.meshgrid(grid.beside_rows(), np.arange(grid.shape[1]))
-    shore = [grid.points(grid.theta[shore_rows], shore_columns), grid.points(*beyond).reshape(-1, 3)]
+    shore = [
+        grid.points(grid.theta[shore_rows], shore_columns),
+        grid.points(*beyond).reshape(-1, 3),
+    ]
     return grid.points(grid.theta[rows], columns), np.concatenate(shore)
