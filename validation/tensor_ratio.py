@@ -68,19 +68,18 @@ def joined(parts):
     return replace(parts[0], signal=signal, noise_power=noise)
 
 
-def rows(table, name, result, r, sigma_limits=None):
-    """The bias, coverage and width, which are judged if the width has limits."""
+def rows(table, name, result, r, is_judged):
+    """The bias and the coverage, and how well the errors describe the skies."""
     low, high = result.interval().T
     sigma, count = result.sigma.mean(), len(result)
     bias, coverage = (result.r.mean() - r) / sigma, 100 * np.mean((low < r) & (r < high))
-    if sigma_limits is None:
-        table.show(f"{name}: bias / σ, coverage, σ(r)", f"{bias:+.2f} {coverage:.0f}% {sigma:.5f}")
+    if not is_judged:
+        table.show(f"{name}: bias / σ, coverage", f"{bias:+.2f} {coverage:.0f}%")
     else:
         # The limits are for 100 skies, and widen as the errors of fewer do.
         slack = max(1, (100 / count) ** 0.5)
         table.within(f"{name}: bias / σ", bias, -0.3 * slack, 0.3 * slack)
         table.within(f"{name}: % in the 68% interval", coverage, 68 - 8 * slack, 68 + 8 * slack)
-        table.within(f"{name}: σ(r)", sigma, *sigma_limits)
     fit = f"{result.r.std() / sigma:.2f} {result.chi2.mean() / result.dof:.3f}"
     table.show(f"{name}: scatter / σ, χ² / dof", fit)
 
@@ -100,10 +99,15 @@ def main():
     with Table() as table:
         for instrument in arguments.instruments:
             for (sky, r), powers in stored_spectra(instrument, arguments).items():
-                for moments in (True,) if sky == "Gaussian" else (True, False):
+                for moments in (True, False):
                     result = dustgen.constrain(powers, moments=moments, draws=768, seed=0)
                     name = f"{instrument}, {sky}, r = {r:g}" + ", no moments" * (not moments)
-                    rows(table, name, result, r, SIGMA[instrument] if sky == "Gaussian" else None)
+                    rows(table, name, result, r, is_judged=sky == "Gaussian")
+                    # The forecasts are of the likelihood without moments.
+                    if sky == "Gaussian" and not moments:
+                        table.within(f"{name}: σ(r)", result.sigma.mean(), *SIGMA[instrument])
+                    else:
+                        table.show(f"{name}: σ(r)", result.sigma.mean())
 
 
 if __name__ == "__main__":

@@ -62,8 +62,8 @@ def bandpowers(
         Whether the maps are averages over their pixels. By default only those of `observe` are.
     apodise
         The width in degrees of the taper at edges and holes. With 0 the weights are used as they
-        are. By default weights that are already smooth are used as they are, and others get up to
-        10°.
+        are. By default weights that are already smooth are used as they are, and others get a
+        taper that suits the lowest bin, usually 10°.
     purify
         Whether to keep E modes out of B.
     instrument

@@ -8,7 +8,7 @@ from scipy.ndimage import binary_dilation, distance_transform_edt
 from scipy.spatial import KDTree
 
 from dustgen.errors import DustgenError
-from dustgen.maps import Flat, Healpix
+from dustgen.maps import Flat, Healpix, Sphere
 from dustgen.maps.cylinder import Cylinder
 from dustgen.maps.sphere_sampling import neighbourhoods, pixel_centres
 from dustgen.stats.bandpowers.grids import Grid, is_open
@@ -51,9 +51,14 @@ def apodised(
     leave under a quarter of the field with its full weight.
     """
     kept = weights > 0
+    if isinstance(geometry, Sphere):
+        # The few pixels of the rings at HEALPix's poles alias E into B, so they count as holes.
+        kept[0, :4] = kept[0, -4:] = False
     pixel = math.degrees(1 / geometry.ell_per_k)
     widest = degrees or min(WIDEST, WAVELENGTHS * 360 / max(lowest, 1))
-    width = max(widest / pixel, NARROWEST)
+    # HEALPix's sums are less exact than those of a square grid, and need smoother weights.
+    is_doubled = isinstance(geometry, Sphere) and degrees is None
+    width = max(widest / pixel, NARROWEST * (1 + is_doubled))
     distance = _distance(kept, geometry, width)
     if degrees is None:
         width = max(min(width, float(np.quantile(distance[kept], 0.75))), NARROWEST)

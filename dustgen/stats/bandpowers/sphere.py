@@ -15,10 +15,12 @@ COUPLINGS = {"00": 0, "02": 1, "++": 2, "--": 3}
 """ducc0's number for each kind of coupling matrix."""
 NEGLIGIBLE = 1e-9
 """The share of the power of ∇²W that may be left out."""
+ALIASED_SHARE, ALIAS_MARGIN = 0.05, 10
+"""The transform is refined if rings with this share of W² alias to within this Δℓ of a bin."""
 
 
 class WeightedSphere:
-    """Transforms of maps times weights W, up to ℓ = `lmax`.
+    """Transforms of maps times weights W, up to ℓ = `lmax`. They must be accurate up to `wanted`.
 
     Attributes
     ----------
@@ -28,7 +30,9 @@ class WeightedSphere:
         The shell of each mode that is returned, and how many real numbers it stands for.
     """
 
-    def __init__(self, grid: Sphere | Cylinder, weights: np.ndarray, lmax: float) -> None:
+    def __init__(
+        self, grid: Sphere | Cylinder, weights: np.ndarray, lmax: float, wanted: float
+    ) -> None:
         self.grid, self.lmax = grid, min(math.ceil(lmax), grid.lmax)
         self.multipoles = ell = np.arange(grid.lmax + 1.0)
         self.shell, self.count = harmonics.multipoles(self.lmax), Sphere(1, self.lmax).count
@@ -51,6 +55,16 @@ class WeightedSphere:
         # Rings without weight are left out of every transform.
         used = np.add.reduceat(area, self._all_rings["ringstart"].astype(int)) > 0
         self._rings = {name: values[used] for name, values in self._all_rings.items()}
+
+        # A ring of n pixels confuses ℓ and ℓ′ if their sum exceeds n / sin θ. Near HEALPix's poles
+        # that is 4.9 nside, so from ℓ = 1.9 nside the finest E modes would leak into B.
+        rings = self._all_rings
+        squares = np.add.reduceat(self._weights**2, rings["ringstart"].astype(int))
+        aliased = rings["nphi"] < np.sin(rings["theta"]) * (wanted + grid.lmax + ALIAS_MARGIN)
+        self._refines = (
+            isinstance(grid, Sphere) and squares @ aliased > ALIASED_SHARE * squares.sum()
+        )
+        self._kept_modes = sphere.shell <= self.lmax
 
     @staticmethod
     def raising(ell: np.ndarray) -> np.ndarray:
@@ -87,7 +101,8 @@ class WeightedSphere:
             product = np.multiply(p, factor, dtype=p.dtype)
             return product.view(q.dtype).reshape(-1, 2).T
 
-        modes = self._adjoint(parts(self._weights), spin=2)
+        weighted = parts(self._weights)
+        modes = self._refined(weighted) if self._refines else self._adjoint(weighted, spin=2)
         if purify:
             ell = np.arange(self.lmax + 1.0).clip(2)
             # The B of a field is the E of −i times it, which is quicker to find alone.
@@ -106,6 +121,15 @@ class WeightedSphere:
             self._spectrum[None], [COUPLINGS[kind]], matrix, torch.get_num_threads()
         )
         return rows[:, : self.lmax + 1] @ matrix[0] * (2 * self.multipoles + 1)
+
+    def _refined(self, weighted: np.ndarray) -> np.ndarray:
+        """E and B of weighted Q and U, after one Jacobi step over all the grid's multipoles."""
+        assert isinstance(self.grid, Sphere)
+        nside, highest = self.grid.nside, self.grid.lmax
+        first = harmonics.adjoint_synthesis(weighted, nside, highest)
+        fitted = harmonics.synthesis(first, nside, highest) * (4 * math.pi / weighted.shape[1])
+        correction = harmonics.adjoint_synthesis(weighted - fitted, nside, self.lmax)
+        return first[:, self._kept_modes] + correction
 
     def _on_rings(self, values: np.ndarray) -> np.ndarray:
         return self.grid.on_rings(values) if isinstance(self.grid, Cylinder) else values[0]

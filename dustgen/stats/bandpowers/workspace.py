@@ -47,7 +47,7 @@ class Workspace:
         if isinstance(geometry, Flat):
             self.transform = WeightedPlane(geometry, weights, guarded)
         else:
-            self.transform = WeightedSphere(geometry, weights, guarded[-1] - 1)
+            self.transform = WeightedSphere(geometry, weights, guarded[-1] - 1, edges[-1])
         ell = self.transform.multipoles
         bins = np.where(ell < LOWEST, -1, np.searchsorted(guarded, ell, "right") - 1)
         self._shares = np.equal.outer(np.arange(len(guarded) - 1), bins) * self.transform.shares()
