@@ -114,7 +114,7 @@ def test_splits_have_no_noise_bias_and_survive_their_file(tmp_path):
     rng, sky = np.random.default_rng(3), skies(10, freqs=[150], unit="uK_CMB")
     splits = [sky.replace(data=sky.data + 3 * rng.normal(size=sky.sizes)) for _ in range(3)]
     powers = dustgen.bandpowers(splits, CUT, EDGES)
-    white = 3 * 4 * np.pi / CUT.size / FLAT_D[15:55].reshape(4, 10).mean(1)
+    white = powers.windows("EE")[0, 0] @ (6 * ELL * (ELL + 1) / CUT.size)
     np.testing.assert_allclose(powers.noise("EE").mean(0)[0, 0], white, rtol=0.12)
     clean = dustgen.bandpowers(sky, CUT, EDGES)
     assert powers["BB"].mean() == pytest.approx(clean["BB"].mean(), rel=0.06)
