@@ -4,24 +4,18 @@ Spectra are measured with healpy. --data holds sky/galactic_masks_64.npz and
 sky/planck_ebv_nside256_ring.fits.gz, and --tools the independent scorer score_sky.py.
 """
 
-import importlib.util
 import time
 from pathlib import Path
 
 import healpy as hp
 import numpy as np
-import torch
-from astropy.io import fits
-from study import Table, options
+from galaxy_shapes import NSIDE, latitudes, shapes, small_scales, smoothed
+from study import Table, options, tool
 
 from dustgen.galaxy import PARAMETERS, Galaxy, Realisation
 from dustgen.maps.units import conversion
-from dustgen.stats.minkowski import minkowski_functionals
 
-NSIDE, EDGES = 256, np.array([80, 110, 150, 210, 290, 400])
-RJ_PER_MAGNITUDE = 595
-"""µK_RJ at 353 GHz for an E(B−V) of 1."""
-THRESHOLDS = np.linspace(-3, 3, 25)
+EDGES = np.array([80, 110, 150, 210, 290, 400])
 
 
 def main():
@@ -67,16 +61,6 @@ def stored(galaxy, seed, folder, table):
     return realisation
 
 
-def latitudes(frame="G"):
-    """|b| in degrees of the pixels of a map in some frame."""
-    vectors = hp.pix2vec(NSIDE, np.arange(12 * NSIDE**2))
-    return np.degrees(np.arcsin(abs(hp.Rotator(coord=[frame, "G"])(vectors)[2]).clip(0, 1)))
-
-
-def smoothed(values, degrees):
-    return hp.smoothing(values.astype(float), fwhm=np.radians(degrees), lmax=200, iter=0)
-
-
 def high_latitudes(data):
     """Planck's GAL060, or a cut in latitude, with a taper of its own."""
     mask = latitudes() > 25
@@ -89,9 +73,7 @@ def against_planck(table, skies, tools):
     if not tools:
         table.show("Planck's bandpowers", "needs --tools")
         return
-    specification = importlib.util.spec_from_file_location("score_sky", tools / "score_sky.py")
-    scorer = importlib.util.module_from_spec(specification)
-    specification.loader.exec_module(scorer)
+    scorer = tool(tools / "score_sky.py")
     # What the scorer compares is kept, so that the parts left out of the calibration show apart.
     compared, log_error = [], scorer.log_error
     scorer.log_error = lambda *pair: compared.append(np.array(pair)) or log_error(*pair)
@@ -143,66 +125,6 @@ def decorrelation(sky, window):
     spectra = hp.alm2cl(first, second), hp.alm2cl(first), hp.alm2cl(second)
     cross, *autos = binned(spectra) @ np.diff(EDGES)
     return 1 - cross / np.sqrt(np.prod(autos))
-
-
-def small_scales(intensity, mask):
-    """log I over ℓ = 100 to 400, with an rms of 1 in the mask."""
-    ell = np.arange(451)
-    band = np.sin(np.pi / 2 * np.interp(ell, [80, 120, 350, 450], [0, 1, 1, 0])) ** 2
-    alm = hp.map2alm(np.log(intensity.astype(float).clip(1)), lmax=450, iter=0)
-    values = hp.alm2map(hp.almxfl(alm, band), NSIDE)
-    return values / values[mask].std()
-
-
-def shape_of(intensity, mask):
-    """The flatness of `small_scales`, and their Minkowski functionals on HEALPix's 12 faces."""
-    values = small_scales(intensity, mask)
-    face, y, x = np.indices((12, NSIDE, NSIDE))
-    pixels = hp.xyf2pix(NSIDE, x, y, face).reshape(-1, NSIDE)
-    weights = mask[pixels] * 1.0
-    weights[::NSIDE] = 0
-    functionals = minkowski_functionals(
-        torch.tensor(values[pixels]), THRESHOLDS.tolist(), weights=torch.tensor(weights)
-    )
-    return np.mean(values[mask] ** 4), functionals.numpy()
-
-
-def shapes(table, skies, twins, data):
-    if not data:
-        table.show("the shapes of Planck's E(B−V)", "needs --data")
-        return
-    real = RJ_PER_MAGNITUDE * fits.getdata(data / "sky/planck_ebv_nside256_ring.fits.gz").ravel()
-    real_mask, mask = latitudes("C") > 30, latitudes() > 30
-    real_flatness, real_functionals = shape_of(real, real_mask)
-
-    def faintest(intensity):
-        """The mean and the spectrum of the faintest 5% of a sky."""
-        level = smoothed(np.log(intensity.clip(1)), 6)
-        window = smoothed(level < np.quantile(level, 0.05), 3).clip(0, 1) ** 2
-        mean = np.average(intensity, weights=window)
-        spectrum = hp.anafast((intensity - mean) * window, lmax=450, iter=0) / np.mean(window**2)
-        return mean, np.convolve(spectrum, np.ones(21) / 21, "same")
-
-    # What E(B−V) has there beyond a sky's dust is its noise and the infrared background. The sky
-    # gets a Gaussian field with that spectrum, and the same zero level.
-    real_level, real_spectrum = faintest(real)
-    distances, flatnesses = [], []
-    for group in (skies, twins):
-        measured = []
-        for seed, sky in enumerate(group):
-            level, spectrum = faintest(sky.stokes[0])
-            np.random.seed(seed)
-            noise = hp.synfast((real_spectrum - spectrum).clip(0) * (np.arange(451) > 60), NSIDE)
-            measured.append(shape_of(sky.stokes[0] - level + real_level + noise, mask))
-        flatness, functionals = (np.mean(x, 0) for x in zip(*measured, strict=True))
-        differences = np.linalg.norm(functionals - real_functionals, axis=1)
-        distances.append([abs(flatness - real_flatness), *differences])
-        flatnesses.append(flatness)
-    text = "{:.1f}, {:.1f}, {:.1f}".format(real_flatness, *flatnesses)
-    table.show("flatness of log I: E(B−V), the Galaxy, its twin", text)
-    names = ["flatness", "area", "perimeter", "Euler characteristic"]
-    for name, ours, twin in zip(names, *distances, strict=True):
-        table.within(f"{name}: distance from E(B−V) over the twin's", ours / twin, high=0.5)
 
 
 def measured_parameters(sky, window):

@@ -100,4 +100,5 @@ def large_skies(table, args):
         table.show("  peak GB, and its estimate", f"{peak:.1f}, {estimate.memory / 1e9:.1f}")
     table.within("the cost of a pixel in the second over the first", costs[1] / costs[0], high=2)
     table.within(f"peak memory at nside {nside}, in GB", peak, high=16)
-    compare_spectra(table, sky, example)
+    # The example has few modes in any coarser octave.
+    compare_spectra(table, sky, example, nside // 4)

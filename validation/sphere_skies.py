@@ -66,7 +66,7 @@ def sky_filtered(sky, transfer, nside=None):
     return hp.alm2map(filtered_alm(sky, transfer), nside or hp.get_nside(sky))
 
 
-def compare_spectra(table, skies, example):
+def compare_spectra(table, skies, example, lowest=LOWEST):
     """Means of ℓ² C_ℓ over the modes of each octave, in skies (sky, 3, pixel) and their example."""
     nside = hp.get_nside(skies[0])
     of_sky = np.mean([hp.anafast(sky.astype(float), lmax=2 * nside, iter=0) for sky in skies], 0)
@@ -78,8 +78,7 @@ def compare_spectra(table, skies, example):
     flat_ell = multipoles(len(i), nside)
 
     high = 2 * nside
-    # An octave needs some modes in the example.
-    while (low := high // 2) >= max(LOWEST, 2 * flat_ell[0, 1]):
+    while (low := high // 2) >= lowest:
         ring = (flat_ell >= low) & (flat_ell < high)
         flat = (of_flat.real * flat_ell**2)[:, ring].mean(1)
         sky = np.average((of_sky * ell**2)[:4, low:high], 1, 2 * ell[low:high] + 1)

@@ -33,7 +33,7 @@ SWEEPING_STEPS = 2.2
 """The iterations that take as long as starting a tile, and cutting and joining it in each sweep."""
 TRANSFORM_SECONDS = (5e-7, 3e-10)
 """For each pixel of each channel, the harmonic transforms take the first + nside × the second."""
-BYTES_PER_PIXEL = (80, 45)
+BYTES_PER_PIXEL = (70, 40)
 """The peak memory for each pixel of the sphere: that of the tiling, and that of each channel."""
 BYTES_PER_IMAGE_PIXEL = 120
 """The coordinates of an image."""
