@@ -74,6 +74,7 @@ class FieldCoupling:
 
     def cosine(self, sky: np.ndarray, harmonics: ChannelHarmonics, window: np.ndarray) -> float:
         """⟨cos 2θ⟩ on the ridges that a sky on the grid has under a window in ℓ."""
+        assert self.intensity is not None
         scalar, ell = replace(harmonics, count=1, pairs=()), np.arange(harmonics.lmax + 1)
         alm = scalar.filtered(scalar.from_grid(sky[[self.intensity]]), ell**WHITENING * window)
         with_shear = replace(harmonics, count=3, pairs=((1, 2),))
