@@ -110,7 +110,7 @@ def bandpowers(
     if not np.isfinite(signal).all():
         raise DustgenError("some skies lack pixels that the first has: leave those out of the mask")
 
-    depth = survey.noise and survey.noise.depth
+    depth = survey.noise.depth if survey.noise else None
     if depth is None and variance is not None:
         depth = measured_depth(variance, weights > 0, grid)
     notes.append(f"the weights are tapered over {taper:.3g}°" if taper else "no taper is added")
@@ -131,7 +131,7 @@ def bandpowers(
         coupling=estimator.coupling,
         noise_model=survey.noise_model(),
         depth=depth,
-        instrument=channels and channels.to_record(),
+        instrument=channels.to_record() if channels else None,
         provenance={
             "version": __version__,
             "frame": survey.frame,

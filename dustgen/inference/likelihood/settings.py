@@ -95,7 +95,7 @@ class LikelihoodSettings(Settings):
 
 def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     """{"dust": {"beta": 1.5}}, as TOML reads dust.beta = 1.5, by its dotted name."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         entries = value.items() if isinstance(value, Mapping) else [(None, value)]
         flat |= {name if key is None else f"{name}.{key}": one for key, one in entries}

@@ -9,6 +9,14 @@ import torch
 from dustgen.maps import Flat
 from dustgen.maps.fourier import wavevectors
 
+ANGULAR_TERMS: dict[str, dict[int, float]] = {
+    "00": {0: 1},
+    "02": {2: 1},
+    "++": {0: 0.5, 4: 0.5},
+    "--": {0: 0.5, 4: -0.5},
+}
+"""The factor on each cos nΔ, in each kind of coupling."""
+
 
 class WeightedPlane:
     """Transforms of maps times weights W, up to the last of some `edges` in ℓ.
@@ -81,7 +89,7 @@ class WeightedPlane:
 
         Modes at an angle Δ couple by |W(k − k′)|² times 1, cos 2Δ, cos² 2Δ or sin² 2Δ.
         """
-        terms = {"00": {0: 1}, "02": {2: 1}, "++": {0: 0.5, 4: 0.5}, "--": {0: 0.5, 4: -0.5}}[kind]
+        terms = ANGULAR_TERMS[kind]
         # cos nΔ = cos nφ cos nφ′ + sin nφ sin nφ′ makes each term a convolution.
         waves = [(share, np.cos(n * self._angle)) for n, share in terms.items()]
         waves += [(share, np.sin(n * self._angle)) for n, share in terms.items() if n]
