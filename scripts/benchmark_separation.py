@@ -227,7 +227,7 @@ def growth(nsides):
     import healpy
 
     bands = [0, 4, 7, 11, 14]
-    short_chains = {"chains": 2, "draws": 20, "thin": 1, "gains": [], "shifts": [], "varying": []}
+    short_chains = {"chains": 1, "draws": 20, "thin": 1, "gains": [], "shifts": [], "varying": []}
     options = {"parametric": {"shared": list(INDICES)}, "gibbs": short_chains}
     for nside in nsides:
         values, rms = polarised_sphere(nside)

@@ -320,15 +320,16 @@ class Sphere(Geometry):
         The highest multipole, by default 3 nside − 1. Its shell also stands for all finer scales.
     spin_two
         Whether maps are Q and U, (..., 2, 1, pixel), whose modes are E and B, (..., 2, mode).
-    least_squares
-        If false, `filter`, `smooth`, `to_eb` and `to_qu` use `to_modes`, which is five times
-        quicker. That serves where all bands are treated alike, and so keep their mixing.
+    ring_weights
+        Whether `to_modes` weights the rings so that large scales do not leak from the poles. It is
+        then no adjoint, but serves in place of least squares, and is five times quicker. That is
+        enough where all bands are treated alike, and so keep their mixing.
     """
 
     nside: int
     lmax: int = -1
     spin_two: bool = False
-    least_squares: bool = True
+    ring_weights: bool = False
     on_sphere = True
 
     def __post_init__(self) -> None:
@@ -378,6 +379,8 @@ class Sphere(Geometry):
     def to_modes(self, maps: Array) -> Array:
         if isinstance(maps, Tensor):
             return torch.from_numpy(self.to_modes(maps.numpy(force=True))).to(maps.device)
+        if self.ring_weights:
+            maps = maps * harmonics.quadrature_weights(self.nside).astype(maps.dtype, copy=False)
         components = maps[..., 0, :] if self.spin_two else maps
         alm = harmonics.adjoint_synthesis(components, self.nside, self.lmax)
         return alm.reshape(*maps.shape[:-2], -1) / self.ell_per_k
@@ -417,7 +420,7 @@ class Sphere(Geometry):
         return white + harmonics.power_spectrum(correlation * overlap, self.lmax)
 
     def _fitted_modes(self, maps: Tensor) -> Tensor:
-        if not self.least_squares:
+        if self.ring_weights:
             return self.to_modes(maps)
         values = maps.numpy(force=True)
         components = values[..., 0, :] if self.spin_two else values

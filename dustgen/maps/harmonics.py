@@ -21,6 +21,19 @@ def rings(nside: int) -> dict[str, Any]:
     return dict(ducc0.healpix.Healpix_Base(nside, "RING").sht_info())
 
 
+@lru_cache(maxsize=2)
+def quadrature_weights(nside: int) -> np.ndarray:
+    """The weights of the pixels, nearest to 1, that integrate each P_ℓ up to ℓ = 3.4 nside."""
+    grid = rings(nside)
+    counts = grid["nphi"].astype(int)
+    roots = np.sqrt(counts)
+    even = np.polynomial.legendre.legvander(np.cos(grid["theta"]), int(3.4 * nside))[:, ::2]
+    design = even.T * roots
+    errors = design @ roots
+    errors[0] = 0
+    return np.repeat(1 - design.T @ np.linalg.solve(design @ design.T, errors) / roots, counts)
+
+
 def multipoles(lmax: int) -> np.ndarray:
     """The ℓ of each coefficient."""
     return np.concatenate([np.arange(m, lmax + 1) for m in range(lmax + 1)])

@@ -36,7 +36,7 @@ Settings whose `is_random` is true have the seed recorded with the result.
 """
 TAKE_MANY, PIXELS_AT_ONCE = ("parametric",), 2**18
 """These methods take a list of skies with up to so many pixels in all, and their `seeds`."""
-BYTES_PER_VALUE = 200
+BYTES_PER_VALUE = 250
 
 
 @computation()

@@ -132,3 +132,47 @@ def test_holes_are_filled_linearly_and_distances_are_healpys():
     assert np.abs(filled[0] - POINTS[0]).max() < 0.1
     angles = np.arccos((POINTS.T @ POINTS[:, ~MASK]).max(1).clip(max=1))
     np.testing.assert_allclose(clearance(MASK), angles / healpy.nside2resol(NSIDE), 0.05, 1e-5)
+
+
+def test_a_bright_plane_under_wide_beams_leaks_no_more_than_is_quoted():
+    """Where the beams have left no sky, the errors of the transform must not pass for it."""
+    np.random.seed(1)
+    ell = np.arange(2 * NSIDE + 1)
+    cmb = healpy.synalm(300 * (ell > 1) / (ell + 3.0) ** 2)
+    plane = 3000 * np.exp(-((POINTS[2] / 0.15) ** 2)) + 30
+    clouds = (np.exp(healpy.synfast((ell + 3.0) ** -2.5, NSIDE)) for _ in "sd")
+    alm = MIXING @ [cmb, *(healpy.map2alm(plane * cloud, ell[-1]) for cloud in clouds)]
+    values = np.random.normal([seen(x, 900) for x in alm], 0.1 * RMS[:, None])
+    maps = Maps(values, freqs=FREQS, unit="uK_CMB", beam=900, noise=0.1 * RMS, healpix=NSIDE)
+    wrong, quoted = errors(dustgen.separate(maps, "smica"), seen(cmb, 900))
+    assert rms(wrong) < 0.5 * rms(seen(cmb, 900)) and rms(wrong / quoted) < 2.5
+
+
+def white_sky():
+    """Q and U with one beam and white noise, from NumPy's stable stream."""
+    random = np.random.RandomState(0)
+    parts = random.normal(size=(3, 2, len(MASK))) * np.reshape([1, 30, 20], (3, 1, 1))
+    values = random.normal(np.tensordot(MIXING, parts, 1), RMS[:, None, None] * DEPTH)
+    return np.where(MASK, values, np.nan)
+
+
+FGBUSTER = (1.5371735, 20.113009, -3.098191, 1.6261512, 0.30496103)
+"""What fgbuster's `weighted_comp_sep` gives for `white_sky`: β_d, T, β_s, and Q of the CMB in the
+first two pixels."""
+
+
+@pytest.mark.parametrize("by_scale", [True, False])
+def test_shared_indices_are_fgbusters(by_scale):
+    maps = Maps(white_sky()[:, :, None], fields="QU", freqs=FREQS, unit="uK_CMB", healpix=NSIDE)
+    noise = (RMS[:, None] * DEPTH)[:, None, None]
+    found = dustgen.separate(maps, noise=noise, by_scale=by_scale, **OPTIONS["parametric"])
+    places = [
+        ("dust.beta", 0),
+        ("dust.temperature", 0),
+        ("synchrotron.beta", 0),
+        ("cmb", 0),
+        ("cmb", 1),
+    ]
+    for (name, pixel), expected in zip(places, FGBUSTER, strict=True):
+        value, error = (x[name].data[0, 0, 0, 0, pixel] for x in (found, found.errors))
+        assert value == pytest.approx(expected, abs=0.03 * error)

@@ -65,7 +65,7 @@ def cross_spectra(maps: Tensor, noise: Tensor, fwhm: float, footprint: Footprint
         scatter=shells.scatter(footprint.windowed(maps)),
         noise=footprint.tapered(noise.T).T + noise_floor(maps, noise, footprint),
         beam=footprint.tapered(beam_transfer(shells.k, fwhm) ** 2).clamp(min=ROUNDING),
-        share=torch.full_like(shells.k, footprint.share),
+        share=footprint.shares,
     )
 
 

@@ -69,6 +69,8 @@ class _Regression(NamedTuple):
         V, and what each v adds to the bands, (multipoles, band, null). Each v has unit noise.
     slopes, chance
         The coefficients, (multipoles, null), and their variance from chance correlation.
+    clean
+        The share of the modes, (multipoles, 1), that can speak for other multipoles.
     signal
         The share of each v that is foreground.
     plausible
@@ -79,6 +81,7 @@ class _Regression(NamedTuple):
     columns: Tensor
     slopes: Tensor
     chance: Tensor
+    clean: Tensor
     signal: Tensor
     plausible: Tensor
 
@@ -88,47 +91,52 @@ def _by_multipole(mixture: FieldMixture, least_noise: Tensor, power: Tensor) -> 
     bands = _overlapping_bands(mixture)
     rows = []
     for start, own_power in zip(least_noise.unbind(1), power.T, strict=True):
-        found = _regression(mixture, start, bands / own_power)
+        found = _regression(mixture, start[1], bands / own_power)
         common = _common_slopes(found, start[1], null_combinations(mixture.known))
         trust = found.plausible / (found.plausible + found.chance)
         departure = found.slopes - common
         gain = (trust * departure.square() / found.chance).sum(1, True)
         kept = (1 - CHANCE_MARGIN * trust.sum(1, True) / gain).nan_to_num(0).clamp(min=0)
         slopes = common + kept * trust * departure
-        rows.append(start - bands.T @ (found.axes @ slopes[..., None])[..., 0])
+        # The weights of least noise change within a band, which must not let foregrounds in.
+        slopes = slopes[:, None] + found.signal[:, None] * (start @ found.columns)
+        rows.append(start - torch.einsum("ms,msn,mbn->sb", bands, slopes, found.axes))
     return torch.stack(rows, 1)
 
 
 def _regression(mixture: FieldMixture, start: Tensor, weight: Tensor) -> _Regression:
-    """Of what the weights `start` give, with the shells weighted by (multipoles, shell)."""
+    """Of the source that the weights `start` keep, with a `weight` (multipoles, shell)."""
     shells, spectra = mixture.shells, mixture.widest_spectra
     weight = weight * (shells.k > 0)
     weight = weight / (weight @ shells.modes)[:, None]
     modes = mixture.footprint.share / (weight.square() @ shells.modes)[:, None]
+    clean_modes = 1 / (weight.square() @ (shells.modes / spectra.share))[:, None]
     covariance = torch.tensordot(weight, spectra.scatter, 1)
     noise = weight * shells.modes @ spectra.noise
-    start_noise = weight * shells.modes @ (start.square() * spectra.noise).sum(1, True)
-    with_start = (spectra.scatter @ start[..., None])[..., 0]
 
     # The null combinations are turned so that they are uncorrelated, with the variances λ.
     whitening = noise.rsqrt()[..., None]
     axes = whitening * null_combinations(whitening * mixture.known)
     variances, rotation = torch.linalg.eigh(axes.mT @ covariance @ axes)
     axes, variances = axes @ rotation, variances.clamp(min=1e-6)
-    cross = ((weight @ with_start)[:, None] @ axes)[:, 0]
-    total = weight @ (with_start * start).sum(1, True)
+    columns = noise[..., None] * axes
+    least_noise = start - (axes @ (start @ columns)[..., None])[..., 0]
+    start_noise = (least_noise.square() * noise).sum(1, True)
+    with_bands = least_noise[:, None] @ covariance
+    cross, total = (with_bands @ axes)[:, 0], (with_bands[:, 0] * least_noise).sum(1, True)
     unexplained = (total - (cross.square() / variances).sum(1, True)).maximum(1e-6 * start_noise)
 
     # Noise alone gives λ = (1 ± √(count / modes))² (Marchenko & Pastur). A λ below that means that
     # the stated noise is wrong, and then y is not the estimate of least noise either.
     edge = (axes.shape[-1] / modes).sqrt()
-    signal = (1 - (1 + edge) ** 2 / variances).clamp(min=0)
+    signal = (1 - 1 / variances) * (variances > (1 + edge) ** 2)
     lacking = ((1 - edge).clamp(min=0) ** 2 / variances - 1).clamp(min=0)
     return _Regression(
         axes=axes,
-        columns=noise[..., None] * axes,
+        columns=columns,
         slopes=cross / variances,
         chance=unexplained / (variances * modes),
+        clean=clean_modes / modes,
         signal=signal,
         plausible=LARGEST_LEAK**2 * start_noise * (signal + lacking).square(),
     )
@@ -141,7 +149,7 @@ def _common_slopes(found: _Regression, start: Tensor, null: Tensor) -> Tensor:
     −signal × w · column. c is fitted to the slopes by least squares.
     """
     response = -(found.signal[..., None] * found.columns.mT).flatten(0, 1)
-    sigma = found.chance.sqrt().flatten()
+    sigma = (found.chance / found.clean).sqrt().flatten()
     prior = torch.eye(null.shape[1]).to(null) / (LARGEST_LEAK * start.norm())
     design = torch.cat([response @ null / sigma[:, None], prior])
     wanted = (found.slopes.flatten() - response @ start) / sigma

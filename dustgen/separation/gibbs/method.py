@@ -24,7 +24,7 @@ MAP_SWEEPS = 60
 """The maps are averaged over at least this many sweeps of each chain, if there are so many."""
 BYTES_PER_VALUE, BYTES_PER_BAND_PAIR = 200, 16
 """What each chain needs for a value of the data, and further for each band."""
-BYTES_PER_SPHERE_VALUE = 60
+BYTES_PER_SPHERE_VALUE = 150
 """Less on a sphere, whose maps the chains share."""
 BYTES_PER_DRAW, BYTES_PER_SWEEP = 4000, 3000
 """What is kept of each chain's sweep, and further of each sweep."""

@@ -90,14 +90,16 @@ class ObservedSphere(ObservedPatch):
         independent = footprint.share * (shells.k * sphere.ell_per_k > 1.5)
         scatter = scatter * independent[:, None, None] / (colour[:, :, None] * colour[:, None, :])
 
-        edges = ring_edges(shells, domain, ell_edges, sphere.ell_per_k)
+        # The bins are sized by the independent modes, which already allow for the mask.
+        counted = replace(shells, modes=shells.modes * independent)
+        whole = replace(domain, valid=torch.ones_like(domain.valid))
+        edges = ring_edges(counted, whole, ell_edges, sphere.ell_per_k)
         window = pixel_window(sphere.nside, sphere.lmax) if has_pixel_window else 1.0
         # The spectra are flat in ℓ(ℓ + 1) C_ℓ.
         k = shells.k.new_tensor(np.sqrt(sphere.ell * (sphere.ell + 1)) / sphere.ell_per_k)
         fwhm = data.beams().max() / data.maps.pixel_size
         ring = shells.ring_index(edges)
         profile, band_power = ring_profiles(k, ring, fwhm, k.new_tensor(window))
-        counted = replace(shells, modes=shells.modes * independent)
         return cls(
             values=values,
             observed=torch.ones_like(values[..., :1], dtype=torch.bool),
@@ -167,7 +169,9 @@ class WindowedSphere(Completion):
         self.patch = patch
         self.random = random
         self.scatter = patch.windowed[None]
-        self.geometry = Sphere(nside_of(patch.depth.numel()), spin_two=patch.fields == ("Q", "U"))
+        self.geometry = Sphere(
+            nside_of(patch.depth.numel()), spin_two=patch.fields == ("Q", "U"), ring_weights=True
+        )
 
     def repeat(self, chains: int) -> None:
         self.scatter = self.scatter.expand(chains, -1, -1, -1, -1)

@@ -31,6 +31,9 @@ TAPER, RISE = 1 / 24, 2.5
 """The window's edge is a step under a Gaussian: its σ over the map's side, and its inset in σ."""
 TAPER_BEAMS, SHARPEST = 1.5, 1.5
 """That σ is at most so many times the smoothing's, or so many pixels if that is more."""
+CLEAN_PER_NSIDE, ALIASED_SHARE = 2.0, 0.01
+"""Beyond so many times nside, the polar caps copy a few bright modes into many multipoles. Those
+would pass for independent ones, so they count for only this share."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Footprint:
         if matched.sum() < max(LEAST_TRUSTED * domain.area, LEAST_SIDE**2):
             matched = domain.valid
         healpix = data.maps.healpix
-        geometry = Sphere(healpix.nside, least_squares=False) if healpix else Flat(domain.shape)
+        geometry = Sphere(healpix.nside, ring_weights=True) if healpix else Flat(domain.shape)
         smoothing = float(data.smoothing.max()) / (data.maps.pixel_size or 1)
         shells = Shells.of(geometry, data.values.device)
         return cls(domain, matched, smoothing, shells, _depth(data, domain))
@@ -83,8 +86,11 @@ class Footprint:
 
     @cached_property
     def deep(self) -> Tensor:
-        """The good pixels but for the shallow ones, whose noise a filter would spread to others."""
-        valid = self.domain.valid
+        """The good pixels but for the shallow ones, whose noise a filter would spread to others.
+
+        A sphere's filters reach further, and would spread the error of unmatched beams too.
+        """
+        valid = self.matched if self.shells.geometry.on_sphere else self.domain.valid
         return valid & (self.depth < SHALLOW * (self.depth[valid] ** -2).mean().rsqrt())
 
     def placed(self, maps: Tensor) -> Tensor:
@@ -144,6 +150,15 @@ class Footprint:
     def share(self) -> float:
         """The share of the grid's modes that stay independent under the window, 1 / ⟨w⁴⟩."""
         return 1 / float((self.window**4).mean())
+
+    @cached_property
+    def shares(self) -> Tensor:
+        """That share for each shell. A sphere's finest hardly count."""
+        geometry, k = self.shells.geometry, self.shells.k
+        shares = torch.full_like(k, self.share)
+        if isinstance(geometry, Sphere):
+            shares[int(CLEAN_PER_NSIDE * geometry.nside) + 1 :] *= ALIASED_SHARE
+        return shares
 
     def mean(self, maps: Tensor) -> Tensor:
         """The mean of maps (..., y, x) under the window."""
