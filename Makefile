@@ -21,6 +21,7 @@ docs: .venv/docs
 
 tutorials: .venv/dev
 	$(BIN)/python docs/_tools/tutorials.py
+	$(BIN)/dustgen galaxy --nside 128 --seed 0 --plot docs/sky.jpg --overwrite
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

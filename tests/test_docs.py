@@ -16,7 +16,13 @@ from dustgen.cli import main
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIALS = sorted(tutorials.FOLDER.glob("*.md"))
-SMALL = {}
+SMALL = {
+    "own_map": {"SIZE": 48, "COUNT": 2},
+    "whole_sky": {"NSIDE": 32},
+    "survey": {"NSIDE": 32, "DRAWS": 1000},
+    "inference": {"SKIES": 2, "SIMULATIONS": 200, "TESTS": 4},
+    "loss": {"SIZE": 64, "STEPS": 3},
+}
 """In place of the sizes in each tutorial's first cell. Every other line runs as it is written."""
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 

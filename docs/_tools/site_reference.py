@@ -13,7 +13,7 @@ from sphinx.application import Sphinx
 import dustgen
 from dustgen.cli.app import COMMANDS, main
 
-SUBPACKAGES = ("pysm", "separation.counts")
+SUBPACKAGES = ("inference.likelihood", "pysm", "separation.counts", "stats.bandpowers")
 """Those that are public, though `dir(dustgen)` does not list them."""
 MARKUP = re.compile(r"(?P<code>`[^`]+`)(?P<joined>(?=[\w(\[]))?|^\*+\w+$|(?P<sign>[|*]|_\b)", re.M)
 """Code, which may run on as in `Band`s; an argument such as **options; or a sign in a formula."""

@@ -16,12 +16,14 @@ from dustgen.errors import DustgenError
 from dustgen.maps.frames import unit_vectors
 from dustgen.maps.grid import Healpix
 from dustgen.maps.sphere_sampling import pixel_at
-from dustgen.maps.style import Figure, panels, plain
+from dustgen.maps.style import DPI, STYLE, Figure, plain
 
 WIDTH = 1000
 """The most pixels across an image. Finer maps are sampled, and so cost no more."""
 STRETCHES = ("auto", "linear", "log", "asinh")
 INVALID = "#c8c8c8"
+GAP, TITLE, BAR = 0.08, 0.25, 0.95
+"""Inches between panels, for a title, and for a colour bar with its labels."""
 
 
 class Panel(NamedTuple):
@@ -141,7 +143,7 @@ def show(axes: Axes, panel: Panel, with_bar: bool = True) -> None:
     if not with_bar:
         return
 
-    place = (1.03, 0.1, 0.02, 0.8) if panel.is_sky else (1.03, 0, 0.04, 1)
+    place = (1.02, 0.1, 0.02, 0.8) if panel.is_sky else (1.03, 0, 0.04, 1)
     bar = axes.figure.colorbar(image, cax=axes.inset_axes(place), label=panel.unit)
     if isinstance(colours.norm, LogNorm | AsinhNorm):
         bar.ax.yaxis.set_minor_locator(NullLocator())
@@ -163,22 +165,38 @@ def _round_ticks(norm: LogNorm | AsinhNorm) -> list[float]:
     return sorted(ticks)
 
 
-def draw(rows: Sequence[Sequence[Panel]], row_names: Sequence[str] = ()) -> Figure:
-    """A figure of panels. A row with a name is on one colour scale, and has one colour bar."""
+def draw(
+    rows: Sequence[Sequence[Panel]], row_names: Sequence[str] = (), fill: bool = False
+) -> Figure:
+    """A figure of panels. With `fill`, those of a short row grow to the figure's width.
+
+    A row with a name is on one colour scale, and has one colour bar.
+    """
     first, columns = rows[0][0], max(map(len, rows))
-    width = {1: 7.0, 2: 4.2}.get(columns, 3.4) if first.is_sky else {1: 3.8}.get(columns, 2.4)
-    aspect = np.clip(first.image.shape[0] / first.image.shape[1], 0.4, 1.5)
-    bar, title = (1.3 / columns, 0.3 / len(rows)) if row_names else (1.0, 0.3)
-    size = (width + bar, width * aspect + title + 0.1)
-    with panels(len(rows), columns, size=size) as (figure, axes):
-        for row, its_axes in zip(rows, axes, strict=True):
-            for panel, ax in zip(row, its_axes, strict=False):
-                show(ax, panel, with_bar=not row_names or panel is row[-1])
-                ax.set_anchor("W")  # Any spare width goes to the colour bar's labels.
-            for ax in its_axes[len(row) :]:
-                ax.remove()
-        for name, ax in zip(row_names, axes[:, 0], strict=False):
-            ax.set_ylabel(name)
+    side = {1: 7.0, 2: 3.8}.get(columns, 3.2) if first.is_sky else {1: 3.8}.get(columns, 2.3)
+    aspect = float(np.clip(first.image.shape[0] / first.image.shape[1], 0.4, 1.5))
+    is_line = min(first.image.shape) == 1
+    left, below = (0.7, 0.45) if is_line else (0.3 if row_names else GAP, GAP)
+    between = GAP if row_names else BAR
+
+    # The places are set in inches: matplotlib's layouts cut off the labels of the colour bars.
+    span = columns * (side + between)
+    widths = [span / len(row) - between if fill else side for row in rows]
+    heights = [
+        width * aspect + below + (TITLE if row[0].title else 0)
+        for width, row in zip(widths, rows, strict=True)
+    ]
+    size = (left + span - between + BAR, sum(heights))
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=size, dpi=DPI)
+        for number, (row, width) in enumerate(zip(rows, widths, strict=True)):
+            bottom = sum(heights[number + 1 :]) + below
+            for column, panel in enumerate(row):
+                place = (left + column * (width + between), bottom, width, width * aspect)
+                ax = figure.add_axes(tuple(np.divide(place, size * 2)))
+                show(ax, panel, with_bar=not row_names or column == len(row) - 1)
+                if row_names and column == 0:
+                    ax.set_ylabel(row_names[number])
     return figure
 
 

@@ -39,6 +39,8 @@ def plot(maps: Maps, fields: Any, freqs: Any, ax: "Axes | None", **colours: Any)
             )
         show(ax, shown[0])
         return ax.figure
+    if len(shown) == 3 and shown[0].is_sky:
+        return draw([shown[:1], shown[1:]], fill=True)
     count = len(_field_numbers(maps, fields))
     columns = count if 1 < count <= COLUMNS else 2 if shown[0].is_sky else COLUMNS
     return draw([shown[start : start + columns] for start in range(0, len(shown), columns)])
@@ -105,7 +107,7 @@ def panels_of(maps: Maps, fields: Any = None, freqs: Any = None, **colours: Any)
             name = maps.fields[number]
             scale = colour_scale(image, name in SIGNED or None, **colours)
             title = plain(name) + _band_title(maps, band)
-            shown.append(Panel(image, scale, title, _unit_label(maps.units[number]), is_sky))
+            shown.append(Panel(image, scale, title, unit_label(maps.units[number]), is_sky))
     return shown
 
 
@@ -175,7 +177,7 @@ def _band_title(maps: Maps, band: int) -> str:
     return f", band {band}" if maps.sizes[1] > 1 else ""
 
 
-def _unit_label(unit: str | None) -> str:
+def unit_label(unit: str | None) -> str:
     """A unit as it is printed: uK_CMB has a µ and a subscript."""
     from dustgen.maps.style import plain
 

@@ -17,6 +17,7 @@ BLUE = "#0072b2"
 ORANGE = "#d55e00"
 GREY = "#888888"
 
+DPI = 130
 STYLE: dict[Any, Any] = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -51,7 +52,7 @@ def panels(
 ) -> Iterator[tuple[Figure, np.ndarray]]:
     """A figure and its axes (row, column), each `size` inches, to draw on in a `with` block."""
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(columns * size[0], rows * size[1]), dpi=130, layout="constrained")
+        figure = Figure(figsize=(columns * size[0], rows * size[1]), dpi=DPI, layout="constrained")
         yield figure, figure.subplots(rows, columns, squeeze=False, **options)
 
 

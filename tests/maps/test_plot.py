@@ -141,3 +141,13 @@ def test_the_galaxy_command_draws_its_sky(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "sky.png").read_bytes().startswith(b"\x89PNG")
     assert main([*command, "sky.png"]) == 2 and main([*command, "sky.txt"]) == 2
     assert "must be one of .png" in capsys.readouterr().err
+
+
+def test_bandpowers_and_the_posterior_on_r_are_shown():
+    sky = dustgen.observe("gaussian", "so_sat", nside=32, fields="QU", splits=2, seed=0)
+    powers = dustgen.bandpowers(sky)
+    curves = [line.get_ydata() for line in powers.plot("BB").axes[0].lines]
+    np.testing.assert_array_equal(curves, [powers["BB"][0, band, band] for band in range(6)])
+    assert "<img" in powers._repr_html_()
+    fit = dustgen.constrain(powers, moments=False, draws=1000, seed=0)
+    assert f"r = {fit.r[0]:.5f}" in fit._repr_html_()

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from dustgen.inference.likelihood.data import as_matrices
 from dustgen.inference.likelihood.fitter import Fitter
-from dustgen.stats.style import BLACK, BLUE, GREY, ORANGE, panels
+from dustgen.maps.style import BLACK, BLUE, GREY, ORANGE, panels
 
 MOST_BANDS = 6
 """Of more bands, this many are shown, evenly spread."""

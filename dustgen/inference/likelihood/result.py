@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 from scipy.special import chdtrc
 
+from dustgen.display import card
 from dustgen.errors import DustgenError
 from dustgen.inference.likelihood.export import write_sacc
 from dustgen.inference.likelihood.fitter import Fitter
@@ -56,6 +57,14 @@ class Constraint:
 
     def __repr__(self) -> str:
         return f"<Constraint of {len(self)}: r = {self.r.mean():.4f} ± {self.sigma.mean():.4f}>"
+
+    def _repr_html_(self) -> str:
+        from dustgen.separation.figures import plot_corner
+
+        lines = self.summary().splitlines()
+        lines = lines if len(self) <= 10 else [lines[0], *lines[-3:]]
+        first = plot_corner({"r": self.samples["r"][0]})
+        return card("Constraint", [("", line.strip()) for line in lines], first)
 
     @property
     def r(self) -> np.ndarray:

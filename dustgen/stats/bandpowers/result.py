@@ -9,6 +9,7 @@ from typing import Any, Self
 import h5py
 import numpy as np
 
+from dustgen.display import card
 from dustgen.errors import DustgenError
 from dustgen.io import atomic_output, check_output
 from dustgen.io.output import HDF5_SUFFIXES, PathLike
@@ -89,6 +90,27 @@ class Bandpowers:
             f"splits {self.splits}, {len(self.ell)} bins from ℓ = {self.edges[0]:g} to "
             f"{self.edges[-1]:g}>"
         )
+
+    def _repr_html_(self) -> str:
+        rows = [("spectra", repr(self).removeprefix("<Bandpowers ").removesuffix(">"))]
+        rows += [("sky fraction", f"{self.sky_fraction:.3g}"), *(("note", x) for x in self.notes)]
+        return card("Bandpowers", rows, self.plot() if len(self) else None)
+
+    def plot(self, *names: str) -> Any:
+        """Draw the spectra of each band with itself, in the first realisation.
+
+        Parameters
+        ----------
+        *names
+            Of spectra, such as "BB". By default TT, EE and BB, if they were measured.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        from dustgen.stats.bandpowers.figure import plot
+
+        return plot(self, names or [2 * name for name in self.names])
 
     @property
     def spectra(self) -> tuple[str, ...]:
