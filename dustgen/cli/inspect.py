@@ -20,13 +20,20 @@ def inspect(
     lmax: Lmax = None,
 ) -> None:
     """Show what is understood of maps or of a model: usable scales, and a realisation's cost."""
+    from dustgen.memory import reused_memory
+
+    saved = model_path(inputs)
+    with reused_memory():
+        if saved:
+            _show_model(saved, lmin, lmax)
+        else:
+            _show_maps(inputs, lmin, lmax)
+
+
+def _show_maps(inputs: Inputs, lmin: float | None, lmax: float | None) -> None:
     from dustgen.io import read_extras
     from dustgen.io.summary import row
 
-    saved = model_path(inputs)
-    if saved:
-        _show_model(saved, lmin, lmax)
-        return
     maps = inputs.read(need_convention=False)
     for name, text in _contents(maps):
         typer.echo(row(name, text))

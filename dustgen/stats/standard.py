@@ -41,8 +41,10 @@ class StandardMaps:
         pixels = valid_pixels(values[(..., *domain.source)], valid)
         peaks = np.maximum(pixels.max(1), -pixels.min(1)).clip(1e-300)
         pixels = pixels / peaks[:, None]
-        means, sizes = peaks * pixels.mean(1), peaks * pixels.std(1)
-        values -= means[:, None, None]
+        means = pixels.mean(1)
+        pixels -= means[:, None]
+        sizes = peaks * np.sqrt(np.einsum("mp,mp->m", pixels, pixels) / pixels.shape[1])
+        values -= (peaks * means)[:, None, None]
         values /= np.where(sizes > 0, sizes, 1)[:, None, None]
         scaled = torch.from_numpy(values).to(domain.valid.device, torch.float32)
         embedded = domain.embed(scaled)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 import torch
-from scipy.ndimage import distance_transform_edt
 from torch import Tensor
 from torch.fft import irfft2, rfft2
 
@@ -125,7 +125,7 @@ def _distance(known: Tensor) -> Tensor:
     distance = np.full(free.shape, np.inf, np.float32)
     for index in map(tuple, np.argwhere(~free.all((-2, -1)))):
         padded = np.pad(free[index], pad, mode="wrap")
-        distance[index] = distance_transform_edt(padded)[pad:-pad, pad:-pad]
+        distance[index] = scipy.ndimage.distance_transform_edt(padded)[pad:-pad, pad:-pad]
     return torch.tensor(distance, device=known.device)
 
 

@@ -12,7 +12,6 @@ from dustgen.maps.domain import Domain
 from dustgen.synthesis.examples import each_example, example_sets
 from dustgen.synthesis.noisy import without_noise
 from dustgen.synthesis.settings import ModelSettings
-from dustgen.synthesis.sphere.example import split_sky
 
 
 def flat_examples(
@@ -27,6 +26,9 @@ def flat_examples(
         return example_sets(example), {}
     if halves is not None:
         raise DustgenError("halves are for a flat example: leave them out, or cut a --patch")
+    # Flat examples are spared the libraries that the sphere needs.
+    from dustgen.synthesis.sphere.example import split_sky
+
     tiles, large_scales, digest = [], [], hashlib.sha256()
     for sky in (maps[index] for maps in sets for index in range(len(maps))):
         own_tiles, coarse = split_sky(sky, device)
