@@ -4,8 +4,7 @@ from functools import lru_cache
 
 import ducc0
 import numpy as np
-from scipy.sparse import csr_array
-from scipy.spatial import KDTree
+import scipy
 
 from dustgen.maps.grid import Healpix
 from dustgen.maps.sphere_sampling import neighbourhoods, pixel_centres
@@ -35,7 +34,7 @@ def clearance(valid: np.ndarray, longest: float = np.inf) -> np.ndarray:
     if known.any() and not known.all():
         inside, holes = np.flatnonzero(known), np.flatnonzero(~known)
         rim = holes[known[neighbourhoods(sphere, holes)].any(0)]
-        tree = KDTree(pixel_centres(sphere, rim).T, compact_nodes=False)
+        tree = scipy.spatial.KDTree(pixel_centres(sphere, rim).T, compact_nodes=False)
         side = np.radians(sphere.pixel_size / 60)
         points = pixel_centres(sphere, inside).T
         chords, _ = tree.query(points, eps=DISTANCE_ERROR, distance_upper_bound=longest * side)
@@ -92,8 +91,8 @@ class HoleFiller:
             columns[self.holes] = self.relax @ columns
 
 
-def _means(pixels: np.ndarray, weights: np.ndarray, count: int) -> csr_array:
+def _means(pixels: np.ndarray, weights: np.ndarray, count: int) -> "scipy.sparse.csr_array":
     """The matrix that takes a map of `count` pixels to the weighted mean of each row of them."""
     weights = weights / weights.sum(1, keepdims=True).clip(min=1)
     starts = np.arange(0, pixels.size + 1, pixels.shape[1])
-    return csr_array((weights.ravel(), pixels.ravel(), starts), (len(pixels), count))
+    return scipy.sparse.csr_array((weights.ravel(), pixels.ravel(), starts), (len(pixels), count))

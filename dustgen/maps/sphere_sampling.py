@@ -10,9 +10,7 @@ from collections.abc import Callable, Sequence
 
 import ducc0
 import numpy as np
-from scipy.fft import next_fast_len
-from scipy.spatial import KDTree
-from scipy.special import erfc
+import scipy
 
 from dustgen.maps.frames import iau_rotation, lon_lat, north_and_east, unit_vectors
 from dustgen.maps.grid import Healpix
@@ -160,9 +158,10 @@ class _Plane:
 
         # A periodic box around the tile, with Fourier modes up to where the filter vanishes.
         period = 2 * np.abs(self.places).max() + 4
-        modes = next_fast_len(math.ceil(period * (CUTOFF + 5 * ROLL_OFF) / np.pi))
+        modes = scipy.fft.next_fast_len(math.ceil(period * (CUTOFF + 5 * ROLL_OFF) / np.pi))
         k = 2 * np.pi * np.fft.fftfreq(modes, period / modes)
-        self.filter = erfc((np.hypot(k, k[:, None]) - CUTOFF) / (ROLL_OFF * math.sqrt(2))) / 2
+        beyond = (np.hypot(k, k[:, None]) - CUTOFF) / (ROLL_OFF * math.sqrt(2))
+        self.filter = scipy.special.erfc(beyond) / 2
         settings = {"grid_shape": (modes, modes), "periodicity": period, "fft_order": True}
         self.at_pixels, self.at_points = (
             ducc0.nufft.plan(nu2u=True, coord=places, epsilon=1e-7, **settings)
@@ -225,7 +224,8 @@ class _Plane:
         if known.all() or not known.any():
             return np.where(known, values, 0)
         rim = known & ~known[self.block].all(0)
-        distance, nearest = KDTree(self.places[rim]).query(self.places[~known], [1, 2, 3, 4])
+        tree = scipy.spatial.KDTree(self.places[rim])
+        distance, nearest = tree.query(self.places[~known], [1, 2, 3, 4])
         weights = distance**-4.0
         filled = values.copy()
         sources = values[rim][nearest.clip(max=rim.sum() - 1)]
