@@ -1,6 +1,7 @@
 """Means over rings of Fourier modes or of spherical harmonics."""
 
 import math
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -27,8 +28,6 @@ class Rings:
     ----------
     ring, index
         The ring and the cell of each mode.
-    turn
-        The angle of each mode from the x axis, in sectors.
     share
         How many modes of the full plane each mode stands for.
     modes, k
@@ -43,9 +42,9 @@ class Rings:
         self.sectors = sectors
         self.size = (len(edges) + 1) * sectors
         self.ring = torch.bucketize(k, edges.to(device))
-        self.turn = torch.atan2(ky, kx) * sectors / math.pi
+        self._wavevectors = ky, kx
         # The offset sends a mode on the border of two sectors the same way on every device.
-        self.index = self.cells((self.turn + 1e-6).round())
+        self.index = self.cells((self.turn + 1e-6).round()) if sectors > 1 else self.ring
         self.share = multiplicity(shape[1], k).float().expand_as(k)
         self.modes = self._sum(self.share)
         self.k = self.mean(k.float())
@@ -60,6 +59,11 @@ class Rings:
         rings.modes = rings._sum(count)
         rings.k = rings.mean(k)
         return rings
+
+    @cached_property
+    def turn(self) -> Tensor:
+        """The angle of each mode from the x axis, in sectors."""
+        return torch.atan2(*self._wavevectors) * self.sectors / math.pi
 
     def cells(self, turn: Tensor) -> Tensor:
         """The cell of each mode's ring that lies some whole number of sectors from the x axis."""

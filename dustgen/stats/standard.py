@@ -54,5 +54,5 @@ class StandardMaps:
 def standard_maps(maps: Maps, domain: Domain) -> StandardMaps:
     """Those of the first realisation. They are dear, so the domain keeps them."""
     first = maps[0].data
-    key = "standard", first.dtype, zlib.crc32(np.ascontiguousarray(first))
+    key = "standard", first.dtype, zlib.crc32(np.ascontiguousarray(first).data)
     return domain.remembered(key, lambda: StandardMaps.of(first, domain))

@@ -118,6 +118,14 @@ def local_strength(power: Tensor, weights: Tensor, smooth: Smoother) -> Tensor:
 
 def split(x: Tensor, periodic: bool, pair: Sequence[int]) -> tuple[Envelope, Tensor]:
     """The envelope and the texture of x, which is NaN in holes. `pair` are its polarised fields."""
+    envelope, level = envelope_and_level(x, periodic, pair)
+    shape = x.shape[-2], x.shape[-1]
+    rest = x - _on_pixels(level.to(x), shape, periodic)
+    return envelope, rest / envelope.strength_on(shape)
+
+
+def envelope_and_level(x: Tensor, periodic: bool, pair: Sequence[int]) -> tuple[Envelope, Tensor]:
+    """That envelope, and its level on the cells before the `overlap` is added."""
     valid = x.isfinite().all(0).all(0)
     shape, side = (valid.shape[0], valid.shape[1]), math.sqrt(valid.sum())
     cell = max(2, side / CELLS, max(shape) / (3 * CELLS))
@@ -150,10 +158,8 @@ def split(x: Tensor, periodic: bool, pair: Sequence[int]) -> tuple[Envelope, Ten
     slack = 1 + (PERIODIC_SLACK if periodic else OPEN_SLACK) / side
     unevenness = float(max(of_level.max(), of_strength.max())) / slack
 
-    rest = x - _on_pixels(level.to(x), shape, periodic)
-    texture = rest / _on_pixels(strength.to(x).log(), shape, periodic).exp()
-    level = level + overlap(coarse - level, weights, smooth)
-    return Envelope(level.float(), strength.float(), weights.float(), periodic, unevenness), texture
+    raised = level + overlap(coarse - level, weights, smooth)
+    return Envelope(raised.float(), strength.float(), weights.float(), periodic, unevenness), level
 
 
 def _best_smoother(guide: Tensor, weights: Tensor, grid: Flat, fwhm: float) -> Smoother:

@@ -19,7 +19,7 @@ from dustgen.maps.blanks import mask_blanks
 from dustgen.maps.domain import Domain, is_periodic
 from dustgen.maps.intensity import Intensity, find_intensity
 from dustgen.maps.units import same_frequencies
-from dustgen.synthesis.envelope import Envelope, split
+from dustgen.synthesis.envelope import Envelope, envelope_and_level, split
 from dustgen.synthesis.examples import LEAST_SIDE
 from dustgen.synthesis.transform import Transform
 from dustgen.wph.wavelets import Shape
@@ -33,7 +33,7 @@ SMOOTH = 0.003
 def own_envelope(channels: Tensor, domain: Domain, shape: Shape, transform: Transform) -> Envelope:
     """The envelope of an example of some shape, from its channels on the domain's grid."""
     x = _on_own_pixels(channels, domain, shape, transform)
-    return split(x, domain.periodic, transform.polarisation.pair)[0]
+    return envelope_and_level(x, domain.periodic, transform.polarisation.pair)[0]
 
 
 def own_texture(channels: Tensor, domain: Domain, shape: Shape, transform: Transform) -> Tensor:
@@ -151,7 +151,7 @@ def _shape_of_intensity(maps: Maps, example: Maps, transform: Transform) -> Enve
         image * math.log(own.base) if own.base else np.log(np.where(image > 0, image, np.nan))
     )
     logarithm = torch.tensor(logarithm - np.nanmean(logarithm), device=transform.device)
-    found, _ = split(logarithm[None, None], is_periodic(maps), ())
+    found, _ = envelope_and_level(logarithm[None, None], is_periodic(maps), ())
     log_gain = found.level[0, 0]
 
     # A logarithm is raised by log gain, and P/I stays. Other maps are multiplied by the gain.
@@ -173,7 +173,7 @@ def _shape_of_intensity(maps: Maps, example: Maps, transform: Transform) -> Enve
 
 def _measured(x: Tensor, periodic: bool, pair: Sequence[int]) -> Envelope:
     """The envelope of another map. A smooth template has no texture to take a strength from."""
-    envelope, _ = split(x, periodic, pair)
+    envelope, _ = envelope_and_level(x, periodic, pair)
     image = x[0, 0]
     roughness = image.diff(n=4, dim=0)[:, 2:-2].abs().minimum(image.diff(n=4, dim=1)[2:-2].abs())
     if roughness.nanmedian() > SMOOTH * (image - image.nanmean()).abs().nanmean():
