@@ -43,7 +43,8 @@ Calibration = tuple[float, str, str]
 class Maps(Gridded):
     """Maps of the sky with what is known about them.
 
-    Treat an instance as immutable, and use `replace`.
+    `len(maps)` counts the realisations, and `maps[i]`, `maps[a:b]` or `maps[[0, 2]]` picks some of
+    them, as `Maps`. Treat an instance as immutable, and use `replace`.
 
     Parameters
     ----------
