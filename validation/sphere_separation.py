@@ -39,15 +39,8 @@ def shrunk(mask, pixels):
     return healpy.smoothing(inner * 1.0, width).clip(0, 1) * mask
 
 
-def matched_alm(sky, window):
-    """The a_ℓm of T, E and B in each band under a window, at the widest beam."""
-    extra = np.radians(np.sqrt(sky.beams.max() ** 2 - sky.beams**2) / 60)
-    pairs = zip(sky.maps, extra, strict=True)
-    return np.array([healpy.smoothalm(healpy.map2alm(x * window), fwhm) for x, fwhm in pairs])
-
-
 def widened(maps, beam, target):
-    """Q and U, after I, at a wider beam. The noise beyond ℓ = 3 nside is kept, under the last b_ℓ."""
+    """I, Q and U under the wider beam of Q and U. Noise beyond ℓ = 3 nside takes the last b_ℓ."""
     nside = healpy.get_nside(maps)
     window = healpy.gauss_beam(np.radians((target**2 - beam**2) ** 0.5 / 60), 3 * nside - 1, True)
     window = window[:, 1]
@@ -62,7 +55,8 @@ def harmonic_ilc(sky, mask):
     weights are learnt under an apodised mask.
     """
     nside = healpy.get_nside(mask)
-    whole = np.array([healpy.alm2map(alm, nside) for alm in matched_alm(sky, 1.0)])
+    extra = np.radians(np.sqrt(sky.beams.max() ** 2 - sky.beams**2) / 60)
+    whole = [healpy.smoothing(*band) for band in zip(sky.maps, extra, strict=True)]
     applied, learnt = (
         np.array([healpy.map2alm(x * window) for x in whole])
         for window in (shrunk(mask, 1.5), shrunk(mask, 4))
@@ -152,12 +146,10 @@ def against_fgbuster(table, folder, nside, device):
     mask = skies.galactic_mask(folder, nside)
     options = {"components": "cmb,dust,synchrotron", "shared": list(skies.TRUTH), "device": device}
 
-    def fit(values, rms, regions=0):
+    def fit(values, rms):
         """fgbuster's fit of maps (band, field, pixel), with NaN where they are masked."""
         values, variance = np.nan_to_num(values, nan=healpy.UNSEEN), rms[:, :1, :1] ** 2
-        return fgbuster.weighted_comp_sep(
-            laws, {"frequency": skies.FREQS}, values, variance, regions
-        )
+        return fgbuster.weighted_comp_sep(laws, {"frequency": skies.FREQS}, values, variance)
 
     def apart(found, indices, pixels):
         """The largest difference of the indices, in σ."""

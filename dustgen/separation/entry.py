@@ -34,8 +34,8 @@ METHODS = {
 
 Settings whose `is_random` is true have the seed recorded with the result.
 """
-TAKE_MANY, PIXELS_AT_ONCE = ("parametric",), 2**18
-"""These methods take a list of skies with up to so many pixels in all, and their `seeds`."""
+TAKE_MANY, VALUES_AT_ONCE = ("parametric",), 2**21
+"""These methods take a list of skies with up to so many values in all, and their `seeds`."""
 BYTES_PER_VALUE = 250
 
 
@@ -91,7 +91,7 @@ def separate(
     where = pick_device(device)
     seed = pick_seed(seed)
     results: list[Separation] = []
-    size = max(PIXELS_AT_ONCE // math.prod(maps.shape), 1) if method in TAKE_MANY else 1
+    size = max(VALUES_AT_ONCE // math.prod(maps.sizes[1:]), 1) if method in TAKE_MANY else 1
     for first in range(0, len(maps), size):
         block = maps[first : first + size]
         skies = [Channels.of(mask_blanks(sky), bands, rms, where) for sky in block.blocks(1)]

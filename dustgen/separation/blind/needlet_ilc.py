@@ -1,4 +1,4 @@
-"""The ILC whose weights depend on scale and on place (Delabrouille et al. 2009).
+"""The ILC whose weights depend on scale and on place.
 
 Any weights that keep the sources are those of least noise, which give y, less some multiple of the
 null combinations v of the bands, which hold none of the sources. The variance is least for the
@@ -205,7 +205,7 @@ def _modes_per_pixel(modes: Tensor, window: Tensor, power: Tensor, null_scatter:
 def _significant_slopes(sources: Tensor, nulls: Tensor, modes: Tensor) -> Tensor:
     """The regression, (..., source, null), of samples (..., source, n) on (..., null, n).
 
-    It is shrunk by 1 − chance / gain (James & Stein 1961), where the gain is the share of the
+    It is shrunk by 1 − chance / gain, where the gain is the share of the
     variance that it explains over that left, and chance gives count / (modes − count).
     """
     count = nulls.shape[-2]
