@@ -185,4 +185,6 @@ class SkyGrid:
         longitude, latitude = sky_position(wcs, *pixel_lattice(self.pixels.shape))
         colatitude = math.pi / 2 - latitude
         colatitude[abs(latitude) > math.pi / 2 + 1e-6] = np.nan
-        return np.stack([colatitude.clip(0, math.pi), longitude % (2 * math.pi)], -1)
+        angles = np.stack([colatitude.clip(0, math.pi), longitude % (2 * math.pi)], -1)
+        # ducc0 0.42 can give wrong values at angles that lie exactly on a line of its own grid.
+        return angles * (1 - 1e-10) + 1e-10
