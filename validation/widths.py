@@ -94,11 +94,12 @@ def main() -> None:
                 run = options | {"seed": int(random.integers(2**31)), "device": arguments.device}
                 result = sampled(bands, survey.noise, fields, data, runs, **run)
                 errors.append(width_errors(result, exact))
-                flagged.append(result["flag"].data[0, 0, 0, 0] > 0)
+                # Copies of one draw of the noise can pass for a map that misfits. It is no excuse.
+                flagged.append(result["flag"].data[0, 0, 0, 0] == 2)
             right, flags = np.array(errors) <= TOLERANCE, np.array(flagged)
             table.within(f"{case}: right, in the worst pixel", right.mean(1).min(), low=0.95)
             table.within("  runs that are wrong and not flagged", (~right & ~flags).sum(), high=0)
-            table.within("  share of runs flagged", flags.mean(), high=0.02)
+            table.within("  share of runs flagged as not converged", flags.mean(), high=0.02)
             table.show("  largest error in a width", f"{np.max(errors):.1%}")
 
 
