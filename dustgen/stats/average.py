@@ -18,7 +18,7 @@ def average(density: Tensor, weights: Tensor | None = None, draws: Tensor | None
         Pixel weights (y, x), or one set per map. They need no normalising.
     draws
         Bootstrap weights (draw, row, column), as from `bootstrap_weights`, which multiply the
-        pixel weights. Their grid of cells covers the map, and may be much coarser than its pixels.
+        pixel weights. Their grid of cells covers the map, and may be coarser or finer than it.
 
     Returns
     -------
@@ -37,7 +37,8 @@ def weighted_mean(x: Tensor, weights: Tensor | None, draws: Tensor | None = None
         return (x * weights).sum((-2, -1)) / weights.sum((-2, -1))
 
     draws = as_tensor(draws).to(x)
-    in_row, in_column = (one_hot(cell).to(x.dtype) for cell in _cells(x, draws))
+    cells = zip(_cells(x, draws), draws.shape[1:], strict=True)
+    in_row, in_column = (one_hot(cell, count).to(x.dtype) for cell, count in cells)
 
     def total(maps: Tensor) -> Tensor:
         per_cell = in_row.T @ (maps @ in_column)

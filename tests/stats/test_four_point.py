@@ -60,3 +60,13 @@ def test_the_eb_excess_is_the_outside_tools(outside):
 def test_a_small_map_is_refused():
     with pytest.raises(DustgenError, match="over 27"):
         stats.four_point_excess(gaussian(0, 20, 64))
+
+
+def test_draws_may_be_finer_than_the_grid_of_the_estimate():
+    x = gaussian(0, 128, 128)
+    fine, coarse = (
+        stats.bootstrap_weights((side, side), torch.Generator().manual_seed(0), 4)
+        for side in (128, 64)
+    )
+    expected = stats.four_point_excess(x, draws=coarse)
+    assert stats.four_point_excess(x, draws=fine) == pytest.approx(expected, rel=0.1)
