@@ -26,20 +26,33 @@ def nested_order(nside: int) -> np.ndarray:
     return ducc0.healpix.Healpix_Base(nside, "NEST").nest2ring(np.arange(12 * nside**2))
 
 
-def clearance(valid: np.ndarray, longest: float = np.inf) -> np.ndarray:
-    """How many pixels each one is from the nearest that is not `valid`, up to the `longest`."""
+def clearance(
+    valid: np.ndarray, longest: float = np.inf, error: float = DISTANCE_ERROR
+) -> np.ndarray:
+    """How many pixels each one is from the nearest that is not `valid`, up to the `longest`.
+
+    A distance may be too long by the fraction `error`.
+    """
     sphere = Healpix(nside_of(valid.size))
     known = valid.ravel()
     distance = np.where(known, longest, 0.0)
     if known.any() and not known.all():
         inside, holes = np.flatnonzero(known), np.flatnonzero(~known)
         rim = holes[known[neighbourhoods(sphere, holes)].any(0)]
-        tree = scipy.spatial.KDTree(pixel_centres(sphere, rim).T, compact_nodes=False)
         side = np.radians(sphere.pixel_size / 60)
-        points = pixel_centres(sphere, inside).T
-        chords, _ = tree.query(points, eps=DISTANCE_ERROR, distance_upper_bound=longest * side)
-        distance[inside] = (2 * np.arcsin(chords.clip(max=2) / 2) / side).clip(max=longest)
+        points, shore = (pixel_centres(sphere, pixels).T for pixels in (inside, rim))
+        angles = nearest_angles(points, shore, longest * side, error)
+        distance[inside] = (angles / side).clip(max=longest)
     return distance.reshape(valid.shape)
+
+
+def nearest_angles(
+    points: np.ndarray, shore: np.ndarray, longest: float, error: float = 0.0
+) -> np.ndarray:
+    """The radians from unit vectors (point, 3) to the nearest of others; π beyond the `longest`."""
+    tree = scipy.spatial.KDTree(shore, compact_nodes=False)
+    chords, _ = tree.query(points, eps=error, distance_upper_bound=longest)
+    return 2 * np.arcsin(chords.clip(max=2) / 2)
 
 
 class HoleFiller:

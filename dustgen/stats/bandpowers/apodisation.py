@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.ndimage import binary_dilation, distance_transform_edt
-from scipy.spatial import KDTree
 
 from dustgen.errors import DustgenError
-from dustgen.maps import Flat, Healpix, Sphere
+from dustgen.maps import Flat, Sphere
 from dustgen.maps.cylinder import Cylinder
-from dustgen.maps.sphere_sampling import neighbourhoods, pixel_centres
+from dustgen.maps.sphere_masks import clearance, nearest_angles
 from dustgen.stats.bandpowers.grids import Grid, is_open
 
 WIDEST, WAVELENGTHS, NARROWEST = 10.0, 0.85, 8.0
@@ -92,17 +91,12 @@ def _distance(kept: np.ndarray, geometry: Grid, reach: float) -> np.ndarray:
         pad = math.ceil(reach) if geometry.periodic else 1
         padded = np.pad(kept, pad, "wrap") if geometry.periodic else np.pad(kept, pad)
         return distance_transform_edt(padded)[pad:-pad, pad:-pad].clip(max=reach)
+    if isinstance(geometry, Sphere):
+        return clearance(kept, reach, error=0)
 
-    if isinstance(geometry, Cylinder):
-        inside, shore = _points_of_rings(kept, geometry)
-    else:
-        sphere, outside = Healpix(geometry.nside), np.flatnonzero(~kept)
-        beside = outside[kept[0, neighbourhoods(sphere, outside)].any(0)]
-        inside, shore = (pixel_centres(sphere, x).T for x in (np.flatnonzero(kept), beside))
-    limit = reach / geometry.ell_per_k
-    chords = KDTree(shore, compact_nodes=False).query(inside, distance_upper_bound=limit)[0]
+    angles = nearest_angles(*_points_of_rings(kept, geometry), reach / geometry.ell_per_k)
     distance = np.zeros(kept.shape)
-    distance[kept] = 2 * np.arcsin(chords.clip(max=2) / 2) * geometry.ell_per_k
+    distance[kept] = angles * geometry.ell_per_k
     return distance.clip(max=reach)
 
 
