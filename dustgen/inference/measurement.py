@@ -9,7 +9,7 @@ import numpy as np
 from dustgen.errors import DustgenError
 from dustgen.inference.survey_maps import SurveyMaps
 from dustgen.maps import Maps
-from dustgen.maps.noise import SIGMA_PER_FWHM
+from dustgen.maps.noise import gaussian_beam
 from dustgen.maps.units import one_number
 from dustgen.runtime import Progress, computation
 from dustgen.sky.gathering import Observation
@@ -205,10 +205,8 @@ def _estimator(
 ) -> Estimator:
     """That of Gaussian beams (band, field) in arcmin, or else of a table of b_ℓ."""
     geometry, ell = workspace.geometry, workspace.transform.multipoles
-    laplacian = np.tile(ell * (ell + geometry.on_sphere), (len(fields), 1))
-    laplacian[np.isin(fields, ["Q", "U"])] -= 4 * geometry.on_sphere
-    sigma = np.radians(widths / 60)[..., None] * SIGMA_PER_FWHM
-    transfer = np.exp(-0.5 * laplacian.clip(0) * sigma**2)
+    spin = 2 * np.isin(fields, ["Q", "U"])[:, None]
+    transfer = gaussian_beam(widths[..., None], ell, spin, geometry.on_sphere)
     if table is not None:
         transfer[:] = [[np.interp(ell, np.arange(len(row)), row)] for row in table]
     if pixel_window:

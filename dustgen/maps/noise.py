@@ -12,6 +12,16 @@ from dustgen.errors import DustgenError
 SIGMA_PER_FWHM = 1 / math.sqrt(8 * math.log(2))
 
 
+def gaussian_beam(fwhm: Any, ell: np.ndarray, spin: Any = 0, on_sphere: bool = True) -> np.ndarray:
+    """b_ℓ = exp(−(ℓ(ℓ + 1) − spin²) σ² / 2), or exp(−ℓ² σ² / 2) on a plane.
+
+    The FWHM is in arcmin. It broadcasts with the multipoles and the spin.
+    """
+    sigma = np.radians(fwhm / 60) * SIGMA_PER_FWHM
+    laplacian = np.maximum(ell * (ell + 1) - spin**2, 0) if on_sphere else ell**2
+    return np.exp(-0.5 * laplacian * sigma**2)
+
+
 @dataclass(frozen=True, eq=False)
 class Noise:
     """Gaussian noise that is independent between bands and fields, with the spectrum
@@ -119,8 +129,7 @@ class Noise:
             With axes (band, field, *ell.shape).
         """
         ell = np.asarray(ell, float)
-        sigma = np.radians(_beside(self.smoothing, ell) / 60) * SIGMA_PER_FWHM
-        return np.exp(-0.5 * ell * (ell + on_sphere) * sigma**2)
+        return gaussian_beam(_beside(self.smoothing, ell), ell, on_sphere=on_sphere)
 
     def relative_power(self, ell: ArrayLike, on_sphere: bool = False) -> np.ndarray:
         """N_ℓ / (rms² Ω), which is 1 for white noise.

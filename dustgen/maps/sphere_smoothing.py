@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dustgen.maps.geometry import Sphere
 from dustgen.maps.grid import Healpix
-from dustgen.maps.noise import SIGMA_PER_FWHM
+from dustgen.maps.noise import SIGMA_PER_FWHM, gaussian_beam
 from dustgen.maps.sphere_masks import HoleFiller, clearance, nside_of
 from dustgen.solvers import Iterate, conjugate_gradients
 
@@ -149,8 +149,7 @@ class _Smoother:
 
     def __init__(self, nside: int, fwhm: float, spin: int, every_multipole: bool = False) -> None:
         ell = np.arange(3 * nside)
-        sigma = math.radians(fwhm / 60) * SIGMA_PER_FWHM
-        window = np.exp(-0.5 * np.maximum(ell * (ell + 1) - spin**2, 0) * sigma**2)
+        window = gaussian_beam(fwhm, ell, spin)
         lmax = len(ell) - 1
         if not every_multipole:
             lmax = max(int((window > NEGLIGIBLE).sum()) - 1, 2)

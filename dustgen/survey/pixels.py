@@ -1,6 +1,5 @@
 """The pixels of a survey, and the way to them from harmonic coefficients."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -11,7 +10,7 @@ from dustgen.errors import DustgenError
 from dustgen.galaxy.galaxy import sky_grid
 from dustgen.maps import Healpix, Maps
 from dustgen.maps.hits import relative_areas
-from dustgen.maps.noise import SIGMA_PER_FWHM
+from dustgen.maps.noise import gaussian_beam
 from dustgen.maps.projection import Projection
 from dustgen.sky.hits import hits_on, nominal_hits, read_hits, survey_of
 from dustgen.sky.instruments import Instrument
@@ -96,10 +95,9 @@ class SurveyPixels:
         return (np.where(self.grid.kept, counts, np.nan) ** -0.5).astype(np.float32)
 
     def beam(self, fwhm: float) -> np.ndarray:
-        """b_ℓ = exp(−(ℓ(ℓ + 1) − spin²) σ² / 2) of T, E and B, (3, ℓ), for a FWHM in arcmin."""
+        """The b_ℓ of T, E and B, (3, ℓ), for a FWHM in arcmin."""
         ell, spin = np.arange(self.harmonics.lmax + 1), np.array([[0], [2], [2]])
-        sigma = math.radians(fwhm / 60) * SIGMA_PER_FWHM
-        beam = np.exp(-0.5 * (ell * (ell + 1) - spin**2).clip(0) * sigma**2)
+        beam = gaussian_beam(fwhm, ell, spin)
         return beam * (beam > FAINTEST_BEAM)
 
     def values(self, alm: np.ndarray, transfer: np.ndarray, fields: tuple[str, ...]) -> np.ndarray:
