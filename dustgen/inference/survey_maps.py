@@ -48,6 +48,8 @@ class SurveyMaps:
                 "the maps are not Maps with one realisation or more, a list of such splits, or an "
                 "observation: make them with dustgen.read or dustgen.Maps"
             )
+        if any(split.original is None for split in splits):
+            splits = [split.replace(original=None) for split in splits]
         sky = splits[0][0]
         for split in splits[1:]:
             _check_alike(splits[0], split)

@@ -4,6 +4,7 @@
 """
 
 import copy
+import zlib
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -30,7 +31,19 @@ class Gridded:
     healpix: Healpix | None
     convention: str | None
     notes: tuple[str, ...]
-    original: Any = None
+    _original: Any = None
+    _checksums: np.ndarray
+    """Of each realisation, as it was when it was given its `original`."""
+
+    @property
+    def original(self) -> Any:
+        """The maps on the CAR pixels that they came on, or None once they have been changed."""
+        if self._original is None or not np.array_equal(self._checksums, self._checksums_now()):
+            return None
+        return self._original
+
+    def _checksums_now(self) -> np.ndarray:
+        return np.array([zlib.crc32(np.ascontiguousarray(sky).data) for sky in self.data])
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some attributes changed.
@@ -51,9 +64,13 @@ class Gridded:
         if unknown:
             raise TypeError(f"Maps has no attribute {', '.join(sorted(unknown))}")
         other = copy.copy(self)
-        if changes.keys() & {"data", "wcs", "healpix", "pixel_size"}:
-            vars(other).pop("original", None)
+        if changes.keys() & {"data", "wcs", "healpix", "pixel_size", "noise", "original"}:
+            vars(other).pop("_original", None)
+            vars(other).pop("_checksums", None)
+        original = changes.pop("original", None)
         vars(other).update(changes)
+        if original is not None:
+            other._original, other._checksums = original, other._checksums_now()
         if len(other.sizes) != 5:
             raise DustgenError(
                 f"the new data have shape {other.sizes}: give all five axes (realisation, band, "

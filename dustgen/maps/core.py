@@ -118,7 +118,7 @@ class Maps(Gridded):
         What was done or assumed in reading them.
     original
         If these maps were resampled from CAR as they came in, the maps on those pixels, which
-        `bandpowers` measures. Otherwise None, as after any change to the values.
+        `bandpowers` measures. Otherwise None, as after any change to the values or the noise.
     """
 
     def __init__(
@@ -235,7 +235,9 @@ class Maps(Gridded):
         if not isinstance(index, slice):
             index = realisation_numbers(index, len(self))
         chosen = self.replace(data=self.data[index])
-        return chosen if self.original is None else chosen.replace(original=self.original[index])
+        if self._original is not None:
+            chosen._original, chosen._checksums = self._original[index], self._checksums[index]
+        return chosen
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         values = np.asarray(self.to_array(), dtype)
@@ -354,9 +356,10 @@ class Maps(Gridded):
             noise=self.noise and self.noise.scaled(factors),
             calibrations=tuple(calibrations),
         )
-        if self.original is None or str(unit_name(unit)).endswith("/pixel"):
+        original = self.original
+        if original is None or str(unit_name(unit)).endswith("/pixel"):
             return converted
-        described = self.original.replace(freqs=self.freqs, units=self.units, beams=self.beams)
+        described = original.replace(freqs=self.freqs, units=self.units, beams=self.beams)
         return converted.replace(original=described.to_unit(unit))
 
     def _brightness_fields(self) -> list[int]:

@@ -25,7 +25,7 @@ class LazyMaps(Maps):
     """
 
     def __init__(self, template: Maps, count: int, load: Callable[[int, int], np.ndarray]) -> None:
-        values = ("data", "original")
+        values = ("data", "_original", "_checksums")
         vars(self).update({name: x for name, x in vars(template).items() if name not in values})
         self._sizes = (count, *template.sizes[1:])
         self._dtype = template.data.dtype
@@ -38,6 +38,10 @@ class LazyMaps(Maps):
     @property
     def data(self) -> np.ndarray:  # type: ignore[override]
         return self[:].data
+
+    def _checksums_now(self) -> np.ndarray:
+        """None is needed, since values that are not held cannot be edited."""
+        return np.empty(0)
 
     def replace(self, **changes: Any) -> Maps:  # type: ignore[override]
         """As `Maps.replace`. The copy is lazy too, unless `data` is among the `changes`."""

@@ -110,6 +110,23 @@ def test_car_maps_have_the_spectra_of_their_coefficients(through_file, mirrored,
     assert np.abs(leak).max() < 0.02
 
 
+def test_the_car_pixels_of_maps_that_were_edited_are_not_measured():
+    enmap, curvedsky = (pytest.importorskip(f"pixell.{x}") for x in ("enmap", "curvedsky"))
+    shape, wcs = enmap.fullsky_geometry(res=np.radians(2))
+    alm = coefficients(np.random.default_rng(2))[0]
+    image = curvedsky.alm2map(alm, enmap.zeros(shape, wcs))
+    maps = Maps([image, -image], axes="realisation", unit="uK_CMB", freqs=[150])
+    before = dustgen.bandpowers(maps, edges=EDGES[:3])["TT"]
+    assert maps[1].to_unit("K_CMB").original.data.std() == pytest.approx(1e-6 * image.std(), 1e-4)
+    assert maps.replace(noise=dustgen.maps.Noise(1.0)).original is None
+
+    maps.data[1] *= 2
+    assert maps[0].original is not None
+    assert maps.original is maps[1].original is maps.to_unit("K_CMB").original is None
+    after = dustgen.bandpowers(maps, edges=EDGES[:3])["TT"]
+    np.testing.assert_allclose((after / before).mean((1, 2, 3)), [1, 4], rtol=0.03)
+
+
 def test_splits_have_no_noise_bias_and_survive_their_file(tmp_path):
     rng, sky = np.random.default_rng(3), skies(10, freqs=[150], unit="uK_CMB")
     splits = [sky.replace(data=sky.data + 3 * rng.normal(size=sky.sizes)) for _ in range(3)]

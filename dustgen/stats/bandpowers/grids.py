@@ -21,9 +21,10 @@ def measurable(maps: Maps) -> Maps:
 
     Resampling would damp the finer scales, and turn a little E into B.
     """
-    if maps.original is not None and maps.original.sizes[:3] == maps.sizes[:3]:
+    original = maps.original
+    if original is not None and original.sizes[:3] == maps.sizes[:3]:
         grid = ("data", "wcs", "healpix", "pixel_size", "periodic", "noise")
-        restored = maps.replace(**{name: getattr(maps.original, name) for name in grid})
+        restored = maps.replace(**{name: getattr(original, name) for name in grid})
         if _rings_of(restored):
             return restored
     return maps if _rings_of(maps) else on_true_pixels(maps)
