@@ -44,30 +44,41 @@ def bandpowers(
 ) -> Bandpowers:
     """The auto and cross spectra of bands, by the pseudo-C_ℓ method with pure B modes.
 
-    What the weights need is kept until a call with other ones.
+    They are corrected for the weights (Hivon et al. 2002), the beams and any pixel window. Bins
+    are added on both sides of those that are asked for, so that power from outside is solved for
+    too. A mean that exceeds a map's rms is taken for a zero level, and removed. What the weights
+    need is kept until a call with other ones.
 
     Parameters
     ----------
     maps
-        Flat, HEALPix or CAR maps of I, of Q and U, or of all three; a list of them, which are
-        splits with independent noise; or an `Observation`. Splits leave no noise bias.
+        Flat, HEALPix or CAR `Maps` of I, of Q and U, or of all three; a list of them, which are
+        splits with independent noise; or an `Observation`. Spectra between splits have no noise
+        bias, while those of one set of maps include the noise. Read bands with `keep_beams=True`.
+        CAR maps are measured on their own pixels, unless their values were changed after reading.
     mask
-        A binary mask, a map of hits or other weights, as an array, `Maps` or a file; or a Galactic
-        cut by the percentage that it keeps, such as "gal060". A binary mask is multiplied by any
-        hits that the maps state. By default, splits and observations on the sphere get "gal060",
-        which "none" prevents. Invalid pixels never count.
+        A binary mask, a map of hits or other weights, which serves all bands. A file or `Maps` with
+        a place on the sky may have any grid and frame. An array has the maps' shape, or is a
+        HEALPix map in RING order. "gal005" to "gal099" keep that percentage of the sky, where
+        Planck sees least dust. By default, splits and observations on the sphere get "gal060" if
+        they state their frame, which "none" prevents, and other maps get no cut. A binary mask is
+        multiplied by any hits that the maps state. Invalid pixels never count.
     edges
-        Of the bins, in ℓ. By default bins are 10 wide, or wider on a small field.
+        Of the bins, in ℓ. A bin holds its lower edge. By default bins are 10 wide, or wider on a
+        small field and beyond the thirtieth, up to 2 nside or 2/3 of the Nyquist multipole.
     pixel_window
-        Whether the maps are averages over their pixels. By default only those of `observe` are.
+        Whether the maps are averages over their pixels, as those of real surveys are. By default
+        only HEALPix maps from `observe` count as such.
     apodise
-        The width in degrees of the taper at edges and holes. With 0 the weights are used as they
-        are. By default weights that are already smooth are used as they are, and others get a
-        taper that suits the lowest bin, usually 10°.
+        The width in degrees, up to 60, of the taper at edges and holes. With 0 the weights are used
+        as they are. By default so are weights that are smooth from pixel to pixel. Others, and raw
+        hits that the noise follows, get a taper of 10°, or less for high multipoles and among many
+        holes. Every hole costs a disc of that radius, so fill single missing pixels first.
     purify
-        Whether to keep E modes out of B.
+        Whether to keep E modes out of B (Smith 2006). On HEALPix some leak beyond ℓ = 2 nside.
     instrument
-        Gives the bandpasses for `constrain`, and the beams of maps that state none.
+        A name, a TOML file or an `Instrument`; by default that of an observation. It gives the
+        bandpasses for `constrain`, and the beams of maps that state none.
     transfer
         Beam transfer functions b_ℓ from ℓ = 0, (ℓ,) or (band, ℓ), in place of Gaussian ones.
     progress
@@ -76,7 +87,10 @@ def bandpowers(
     Returns
     -------
     Bandpowers
-        `powers["BB"]` is D_ℓ with axes (realisation, band, band, bin), at `powers.ell`.
+        `powers["BB"]` is D_ℓ in the square of the maps' unit, with axes (realisation, band, band,
+        bin), at `powers.ell`. So are TT, TE, TB, EE and EB, with healpy's signs. `powers.weights`
+        are those that were used, and `powers.notes` say what was done. `powers.write` makes an HDF5
+        file with all that `constrain` needs.
     """
     survey = SurveyMaps.of(maps)
     first, fields, grid = survey.first, survey.fields, survey.grid

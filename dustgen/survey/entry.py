@@ -38,7 +38,12 @@ def observe(
 
     The data in band b are beam_b ∗ (dust_b + Σ_c a_c ⟨S_c⟩_b) + noise_b, where a_c is the map of
     another component and ⟨S_c⟩_b its law over the bandpass. HEALPix maps also have their pixel
-    window, and no signal beyond ℓ = 3 nside − 1.
+    window, and no signal beyond ℓ = 3 nside − 1. The footprint is cut after the beam, and is NaN
+    outside. Noise has no beam and no window.
+
+    Each pixel's own spectrum of dust is continued to the bands. Dust with no stated beam takes the
+    whole of the instrument's, and a beam that is finer than the dust's is refused. With Q and U
+    among the fields, bands that measure only intensity are left out.
 
     Parameters
     ----------
@@ -47,28 +52,36 @@ def observe(
         Or a `Galaxy`, with its own synchrotron, and None for the default one. Or "gaussian", for
         Gaussian foregrounds that have one spectrum over the whole sky.
     instrument
-        A name such as "planck" or "litebird+cbass", a TOML file, frequencies or `Band`s.
+        One of planck, wmap, haslam, cbass, litebird, litebird_early, so_sat and so_lat, or a TOML
+        file, as for `dustgen.sky.instrument`; several joined by "+"; or frequencies or `Band`s,
+        for no beam and no noise.
     seed
         The sky of a realisation depends only on the seed and its index. So does the noise of a
         channel, which is independent of that of every other. By default a seed is drawn.
     device
-        Where to compute: "auto", "cpu" or a GPU.
+        Where flat maps are observed and the Galaxy is drawn: "auto", "cpu" or a GPU. The sphere
+        itself is always observed on the CPU.
     progress
         Called with the number of skies that are done, and the total.
     **options
         Any of the keywords below.
     n
-        How many skies: by default one, or one for each realisation of the dust.
+        How many skies: by default one for each realisation of the dust. A lone one serves all.
     nside, like
         On the sphere, the resolution, or `Maps` or a file on the pixels to observe. By default they
         are the dust's; or else nside 256, in the frame of the hits.
     hits, hits_frame
         A hit map on any grid, as `Maps`, a file or an array; and G, C or E if it states no frame.
         By default the instrument's nominal survey is used on the sphere. "none" is even coverage.
+        The noise goes as 1 / √hits, and has the instrument's depth in the deepest pixel, or for the
+        satellites at the mean hits. On an image, hits are counts in a pixel, whatever its area.
     splits
-        Into how many parts with independent noise the data are divided (1).
+        Into how many parts with independent noise the data are divided (1), up to 64. The data are
+        their mean, and do not depend on their number.
     bandpasses
         Measured ones for the instrument's bands: a folder, a pattern with *, or some files.
+        Each is a text, IPAC, ECSV or FITS table of frequency and response, and goes to the band
+        that it is centred on. By default bandpasses are the instrument's nominal top hats.
     components
         Besides dust: any of cmb, synchrotron (the default two), freefree, ame, sz and co.
     r, lensing
@@ -80,8 +93,18 @@ def observe(
     beta, temperature
         Of the dust, where its bands do not tell them: by default 1.54 and 20 K.
     parameters
-        Other numbers of the sky by name, such as {"synchrotron.beta": -3}. The Galaxy's settings
-        are named as in "galaxy.non_gaussianity".
+        Other numbers of the sky by name: spectral parameters, as in {"synchrotron.beta": -3}; the
+        Galaxy's settings, as in "galaxy.non_gaussianity"; and these, with their defaults.
+
+        - `dust` (1), a factor on the dust; `dust.tilt` (0), a change of every pixel's β.
+        - Of Gaussian dust: `dust.power` (28), its D_80 of BB at 353 GHz in µK_CMB²; `dust.slope`
+          (−0.42), of D_ℓ; and `dust.bb_ee` (0.5).
+        - `synchrotron` (1.6), D_80 of BB at 23 GHz in µK_CMB²; `synchrotron.correlation` (0.2),
+          with the dust; `synchrotron.scatter` (0), the standard deviation of its β; and on the
+          sphere `synchrotron.slope` (−0.6). The Galaxy's has only `.amplitude`, `.beta` and
+          `.correlation`.
+        - `freefree` (2), the mean emission measure; `ame` (0.9), K_RJ at 22.8 GHz over the dust's
+          at 353 GHz; `sz` (1), a factor; `co` (1), K km/s where the dust is twice its mean.
     noise
         A factor on the noise (1). With 0 none is added, and the instrument's levels are recorded.
     bands, fields
@@ -104,7 +127,10 @@ def observe(
     Returns
     -------
     Observation
-        Its `data` have axes (realisation, band, field, y, x), in float32.
+        Its `data` have axes (realisation, band, field, y, x), in float32, and state their noise.
+        It has `splits`, `hits` and the `truth` too. `write` puts all in one FITS or HDF5 file,
+        whose parts are read as "data.h5[split_1]", "data.h5[hits]" or "data.h5[truth_cmb]".
+        `dustgen.sky.read_observation` reads the whole, with the last split, which is not stored.
     """
     if isinstance(dust, Maps) and not is_wide(dust):
         return observation.observe(

@@ -28,13 +28,35 @@ def constrain(
 ) -> Constraint:
     """Fit r, lensing, dust and synchrotron to the BB spectra between bands.
 
+    Between bands i and j, a foreground with the emission law S, over the bandpasses, has
+
+        D_ℓ = A (ℓ/80)^α [R_ij S_i S_j + σ² (S_i S″_j + S″_i S_j) / 2 + σ² (ℓ/80)^γ S′_i S′_j],
+
+    where primes are derivatives by β (Azzoni et al. 2021). The likelihood is Wishart's where modes
+    are few, and its covariance follows the best fit and the measured noise. Gains, bandpasses and
+    polarisation angles are taken as known. Where two values follow, the first is that of "dust"
+    and the second that of "synchrotron", as in "dust.beta":
+
+    - `r`, `lensing`: the CMB, under flat priors from −1 to 1 and from 0 to 5.
+    - `dust`, `synchrotron`: A, which is D_80 in µK_CMB² at 353 and 23 GHz. Flat, and positive.
+    - `.alpha`: α, with the priors −0.4 ± 0.5 and −0.8 ± 0.5.
+    - `.beta`: β, with the priors 1.54 ± 0.11 and −3.1 ± 0.3.
+    - `.moment`: σ², the variance of β over the sky, with the priors 0 ± 0.05 and 0 ± 0.1.
+    - `correlation`: of dust and synchrotron. Flat, from −1 to 1.
+    - `.moment_slope`: γ, held at 0.
+    - `.decorrelation`: 1 − R between 217 and 353 GHz, and between 23 and 33 GHz, held at 0.
+    - `dust.temperature`, `synchrotron.curvature`: held at 19.6 K and 0.
+
     Parameters
     ----------
     powers
-        From `bandpowers`, or their file. Each realisation is fitted on its own.
+        From `bandpowers`, or their file. They must be of splits, or of maps that state their noise,
+        with frequencies and a unit. Each realisation is fitted on its own.
     simulations
-        The bandpowers of 20 or more simulations, measured in the same way, for the covariance.
-        Without them it comes from Gaussian fields under the survey's weights and depth.
+        The bandpowers of 20 or more simulations, measured in the same way, or their file. They give
+        smooth factors on the variances, and the extra covariance between bins that foregrounds
+        have. Without them the errors are those of Gaussian fields under the survey's weights and
+        depth.
     seed
         Of the Markov chains. By default one is drawn.
     progress
@@ -45,10 +67,12 @@ def constrain(
         The bins between these are fitted. By default that is up to 300, and from 30 unless the
         survey has over 30% of the sky.
     moments
-        Whether β of the dust and of the synchrotron may vary over the sky (True).
+        Whether β of the dust and of the synchrotron may vary over the sky (True). If not, both
+        moments are held at 0.
     free, fixed, priors
-        Names of `PARAMETERS` to fit besides the usual ones; values to hold, by name; and normal
-        priors by name, each (mean, width), or "flat".
+        Parameters to fit besides the usual ones, as ["dust.decorrelation"]; values to hold, as
+        {"lensing": 1}; and priors, as {"dust.beta": (1.6, 0.05)} or {"dust.beta": "flat"}. A
+        foreground that is held at 0 is left out.
     scatter
         The fraction by which each bandpower of a foreground may depart from its power law: 0.2, or
         0 if `simulations` are given.
@@ -58,7 +82,10 @@ def constrain(
     Returns
     -------
     Constraint
-        Its `r`, `sigma`, `interval()`, `chi2` and `pte` have one entry for each realisation.
+        Its `r`, `sigma`, `interval()`, `chi2` and `pte` have one entry for each realisation. r may
+        be negative, which keeps it unbiased, and `upper_limit()` is that under r ≥ 0. Do not trust
+        an r for which `describes_data` is false; the command then exits with 1. `write` stores the
+        chains in HDF5, and `write_sacc` the spectra for other likelihoods.
     """
     settings, seed = LikelihoodSettings.of(options), pick_seed(seed)
     powers = _bandpowers(powers)

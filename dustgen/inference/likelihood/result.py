@@ -164,7 +164,9 @@ class Constraint:
         Parameters
         ----------
         path
-            An HDF5 file. The groups "samples" and "best" hold a dataset for each parameter.
+            An HDF5 file, with the datasets "r", "sigma", "interval" (68%), "upper_limit" (95%),
+            "chi2", "dof", "pte", "rhat" and "effective_draws". The groups "samples" and "best" have
+            one for each parameter. The attribute "provenance" is JSON.
         overwrite
             Whether to replace a file that exists.
         """

@@ -181,7 +181,10 @@ class Bandpowers:
         Parameters
         ----------
         path
-            An HDF5 file. Its groups "spectra" and "noise" hold a dataset for each spectrum.
+            An HDF5 file. The group "spectra", and for splits "noise", has a dataset for each
+            spectrum, such as "spectra/BB", with axes (realisation, band, band, bin). Beside them
+            are "ell", "edges" and "weights"; "record", which is JSON with the frequencies, units,
+            grid, instrument and notes; and what the windows are made of.
         overwrite
             Whether to replace a file that exists.
         """
