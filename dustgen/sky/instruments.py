@@ -242,6 +242,21 @@ def built_in() -> list[str]:
 def instrument(source: Any) -> Instrument:
     """A built-in instrument, or one from a file or from bands.
 
+    A TOML file has a `name`, and a `[[band]]` table for each band. A key at the top applies to
+    every band. Only `freq` is required.
+
+    - `freq`: in GHz, or as in "250um". `width`: of a top hat, in GHz.
+    - `bandpass`: a text, IPAC, ECSV or FITS table of frequency and response, relative to the file.
+      `bandpass_unit` and `bandpass_column` say what the table does not. `response` is what it
+      multiplies: "intensity" (HFI, PySM; the default) or "brightness" (LFI, WMAP).
+    - `beam`: the FWHM, in arcmin or with a unit.
+    - `depth_i`, `depth_p`: white noise of I, and of each of Q and U, in `depth_unit` × arcmin. By
+      default `depth_i` is `depth_p` / √2. Under a hit map they hold where `depth_at` says: in the
+      "deepest" pixel (the default), or at the "mean" hits.
+    - `knee`, `slope`: the noise power is white × (1 + (ℓ / knee)^slope).
+    - `survey`: a list of fields, each with its `hits`, and `ra`, `dec`, `width`, `height` and
+      `edge` in degrees. Hits are half at the sides, where they fall as cos² over `edge`.
+
     Parameters
     ----------
     source
