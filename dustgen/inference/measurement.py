@@ -56,6 +56,7 @@ def bandpowers(
         splits with independent noise; or an `Observation`. Spectra between splits have no noise
         bias, while those of one set of maps include the noise. Read bands with `keep_beams=True`.
         CAR maps are measured on their own pixels, unless their values were changed after reading.
+        Flat maps count as open, unless they state or plainly show that they are periodic.
     mask
         A binary mask, a map of hits or other weights, which serves all bands. A file or `Maps` with
         a place on the sky may have any grid and frame. An array has the maps' shape, or is a
@@ -72,8 +73,9 @@ def bandpowers(
     apodise
         The width in degrees, up to 60, of the taper at edges and holes. With 0 the weights are used
         as they are. By default so are weights that are smooth from pixel to pixel. Others, and raw
-        hits that the noise follows, get a taper of 10°, or less for high multipoles and among many
-        holes. Every hole costs a disc of that radius, so fill single missing pixels first.
+        hits that the noise follows, get a taper of 10°: less for high multipoles and among many
+        holes, and more on coarse pixels. Every hole costs a disc of that radius, so fill single
+        missing pixels first.
     purify
         Whether to keep E modes out of B (Smith 2006). On HEALPix some leak beyond ℓ = 2 nside.
     instrument

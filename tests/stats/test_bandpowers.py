@@ -69,6 +69,27 @@ def test_pure_b_holds_no_e_whatever_the_masked_pixels_hold():
     np.testing.assert_allclose(dustgen.bandpowers(holed, edges=EDGES)["EE"], powers["EE"])
 
 
+def flat_e_modes(slope, side=128):
+    """Periodic Q and U on pixels of 10′, whose E has C_ℓ ∝ ℓ^slope."""
+    kx, ky = np.meshgrid(*[np.fft.fftfreq(side)] * 2)
+    white = np.fft.fft2(np.random.default_rng(0).normal(size=kx.shape))
+    e, angle = white * np.hypot(kx, ky).clip(1e-3) ** (slope / 2), 2 * np.arctan2(ky, kx)
+    return np.fft.ifft2([e * np.cos(angle), e * np.sin(angle)]).real
+
+
+@pytest.mark.parametrize("slope", [0, -1, -3])
+def test_an_open_patch_is_tapered_even_if_its_seam_does_not_show(slope):
+    patch = Maps(flat_e_modes(slope)[:, :64, :64], fields="QU", pixel_size=10)
+    powers = dustgen.bandpowers(patch, edges=[100, 200, 300])
+    assert np.abs(powers["BB"] / powers["EE"]).max() < 1e-4
+
+
+def test_maps_that_state_or_show_that_they_are_periodic_get_no_taper():
+    for slope, periodic in ((-3, None), (0, True)):
+        maps = Maps(flat_e_modes(slope), fields="QU", pixel_size=10, periodic=periodic)
+        assert (dustgen.bandpowers(maps).weights == 1).all()
+
+
 def test_a_zero_level_changes_nothing():
     maps = skies(1)
     raised = [maps.replace(data=maps.data + [[[x]], [[0]], [[0]]]) for x in (100, 1e4)]

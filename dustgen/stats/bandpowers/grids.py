@@ -6,6 +6,7 @@ import numpy as np
 
 from dustgen.maps import Flat, Maps, Sphere, geometry_of
 from dustgen.maps.cylinder import Cylinder
+from dustgen.maps.domain import SEAM_LIMIT
 from dustgen.maps.pixel_window import pixel_window as healpix_window
 from dustgen.maps.projection import Projection
 from dustgen.maps.true_pixels import on_true_pixels
@@ -14,6 +15,8 @@ Grid = Flat | Sphere | Cylinder
 
 FINEST_RINGS = 2.0
 """In arcmin. A CAR field with finer pixels is laid on a plane, unless it is too wide for one."""
+SEAM_CONTRAST = 1.5 * SEAM_LIMIT
+"""A seam shows if pixels half a map apart differ by this many times as much as neighbours do."""
 
 
 def measurable(maps: Maps) -> Maps:
@@ -32,7 +35,26 @@ def measurable(maps: Maps) -> Maps:
 
 def grid_of(maps: Maps) -> Grid:
     """That of `measurable` maps."""
-    return _rings_of(maps) or geometry_of(maps)
+    if rings := _rings_of(maps):
+        return rings
+    if maps.periodic is None and not maps.healpix and not _would_show_a_seam(maps):
+        maps = maps.replace(periodic=False)
+    return geometry_of(maps)
+
+
+def _would_show_a_seam(maps: Maps) -> bool:
+    """Whether some map is so smooth that it shows whether its edges join.
+
+    Noise or a white spectrum hides a seam, which would still turn E into B.
+    """
+
+    def is_smooth(image: np.ndarray) -> bool:
+        near, far = (np.abs(image[lag:] - image[:-lag]) for lag in (1, len(image) // 2))
+        near, far = near[np.isfinite(near)], far[np.isfinite(far)]
+        return bool(near.size and far.size and far.mean() > SEAM_CONTRAST * near.mean())
+
+    images = maps[0].data.reshape(-1, *maps.shape)
+    return min(maps.shape) > 1 and any(is_smooth(x) and is_smooth(x.T) for x in images)
 
 
 def _rings_of(maps: Maps) -> Cylinder | None:
