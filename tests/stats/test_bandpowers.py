@@ -90,6 +90,12 @@ def test_maps_that_state_or_show_that_they_are_periodic_get_no_taper():
         assert (dustgen.bandpowers(maps).weights == 1).all()
 
 
+def test_the_lowest_bin_of_a_small_field_allows_for_larger_scales():
+    maps = Maps(flat_e_modes(-2), fields="QU", pixel_size=10)
+    powers = dustgen.bandpowers(maps, np.outer(*[np.hanning(128)] * 2), [30, 50, 70])
+    np.testing.assert_allclose(powers.windows("BB").sum(-1), 1, atol=1e-6)
+
+
 def test_a_zero_level_changes_nothing():
     maps = skies(1)
     raised = [maps.replace(data=maps.data + [[[x]], [[0]], [[0]]]) for x in (100, 1e4)]

@@ -59,8 +59,8 @@ class Workspace:
             )
         self._shares /= self._shares.sum(1, keepdims=True)
         self.ell = (self._shares @ ell)[self._wanted]
-        # The last bin stands for all the finer scales of the sky too.
-        self._bins = bins.clip(max=len(guarded) - 2)
+        # The first and the last bin stand for all the larger and the finer scales of the sky too.
+        self._bins = np.where(ell < LOWEST, -1, bins.clip(0, len(guarded) - 2))
         self._per_c_ell = ell * (ell + 1) / (2 * math.pi)
 
         # The modes in order of their bins, and the square roots of their weights there.
