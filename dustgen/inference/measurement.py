@@ -63,7 +63,8 @@ def bandpowers(
         HEALPix map in RING order. "gal005" to "gal099" keep that percentage of the sky, where
         Planck sees least dust. By default, splits and observations on the sphere get "gal060" if
         they state their frame, which "none" prevents, and other maps get no cut. A binary mask is
-        multiplied by any hits that the maps state. Invalid pixels never count.
+        multiplied by any hits that the maps state. Invalid pixels never count, and nor do zeros
+        that stand for missing data.
     edges
         Of the bins, in ℓ. A bin holds its lower edge. By default bins are 10 wide, or wider on a
         small field and beyond the thirtieth, up to 2 nside or 2/3 of the Nyquist multipole.

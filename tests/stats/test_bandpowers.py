@@ -60,12 +60,13 @@ def test_spectra_under_a_binary_mask_and_a_beam_are_the_truth(purify):
     np.testing.assert_allclose(powers.windows("TT").sum(-1), 1, atol=1e-6)
 
 
-def test_pure_b_holds_no_e_whatever_the_masked_pixels_hold():
+@pytest.mark.parametrize("blank", [np.nan, 0])
+def test_pure_b_holds_no_e_whatever_the_masked_pixels_hold(blank):
     maps = skies(2, ee=300, bb=0)
     powers = dustgen.bandpowers(maps, CUT, EDGES)
     assert np.abs(powers["BB"]).max() < 0.01
     assert np.abs(dustgen.bandpowers(maps, CUT, EDGES, purify=False)["BB"]).max() > 0.3
-    holed = maps.replace(data=np.where(CUT, maps.data, np.nan))
+    holed = maps.replace(data=np.where(CUT, maps.data, blank))
     np.testing.assert_allclose(dustgen.bandpowers(holed, edges=EDGES)["EE"], powers["EE"])
 
 

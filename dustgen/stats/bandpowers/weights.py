@@ -8,6 +8,7 @@ import numpy as np
 from dustgen.errors import DustgenError
 from dustgen.io.masks import DEEPEST_RIPPLE, kept_by, read_mask
 from dustgen.maps import Maps
+from dustgen.maps.blanks import mask_blanks
 from dustgen.maps.hits import mean_on
 from dustgen.maps.regrid import same_grid
 from dustgen.stats.bandpowers.apodisation import blurred
@@ -59,8 +60,12 @@ def with_hits(weights: np.ndarray, depth: np.ndarray, grid: Grid) -> np.ndarray:
 
 
 def valid_pixels(splits: Sequence[Maps]) -> np.ndarray:
-    """Those of `measurable` maps, (y, x), that are valid in every realisation of every split."""
-    valid = np.array(True)
+    """Those of `measurable` maps, (y, x), that are valid in every realisation of every split.
+
+    Zeros that stand for missing data are invalid, in an array as in a file.
+    """
+    first = measurable(splits[0][0])
+    valid = mask_blanks(first).valid if (first.data == 0).any() else first.valid
     for index in range(len(splits[0])):
         for split in splits:
             valid = valid & measurable(split[index]).valid
