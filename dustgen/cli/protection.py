@@ -13,7 +13,7 @@ OUTPUTS = ("output", "json", "plot", "sacc")
 INPUTS = (
     *("paths", "mask", "given", "samples", "noise", "noise_samples", "cubes"),
     *("instrument", "recipe", "fix", "regions", "settings", "envelope", "halves"),
-    *("like", "template", "footprint", "split", "simulations"),
+    *("like", "template", "footprint", "split", "simulations", "hits", "bandpasses"),
 )
 """Those that may name what it reads."""
 

@@ -54,6 +54,8 @@ def test_an_oversize_request_is_refused_in_one_line(run, capsys, monkeypatch, op
         "generate other.fits --given sky.fits -o sky.fits",
         "denoise other.fits --noise other.fits,sky.fits -o sky.fits",
         "observe sky.fits --instrument planck -o sky.fits",
+        "observe --instrument planck --hits sky.fits -o sky.fits",
+        "observe --instrument planck --bandpasses other.txt,sky.fits -o sky.fits",
         "separate other.fits --fix dust.beta=sky.fits -o sky.fits",
         "validate sky.fits --samples set --json set/manifest.json",
         "generate set/block-00000000.h5 -o set/",
