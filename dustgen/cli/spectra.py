@@ -67,6 +67,7 @@ def spectra(
 def _maps(inputs: Inputs, others: list[str]) -> Any:
     """The splits, or the observation whose file holds them."""
     from dustgen.io import read
+    from dustgen.io.files import parse_path
     from dustgen.sky.gathering import last_split, read_observation
 
     first = inputs.read(keep_beams=True)
@@ -74,9 +75,10 @@ def _maps(inputs: Inputs, others: list[str]) -> Any:
         rest = [read(text.split(","), **inputs.options(), keep_beams=True) for text in others]
         return [first, *rest]
     record = first.provenance.get("observation", {})
-    if len(inputs.paths or ()) > 1 or record.get("settings", {}).get("splits", 1) == 1:
-        return first
     assert inputs.paths
+    is_whole_file = len(inputs.paths) == 1 and parse_path(inputs.paths[0]).name is None
+    if not is_whole_file or record.get("settings", {}).get("splits", 1) == 1:
+        return first
     observation = read_observation(inputs.paths[0])
     if not inputs.options():
         return observation

@@ -10,6 +10,7 @@ import numpy as np
 
 from dustgen import io
 from dustgen.errors import DustgenError
+from dustgen.io.files import parse_path
 from dustgen.io.output import PathLike
 from dustgen.maps import LazyMaps, Maps
 from dustgen.maps.summary import as_html
@@ -127,6 +128,8 @@ def read_observation(path: PathLike) -> Observation:
     Observation
         A large one is loaded only as it is used.
     """
+    if parse_path(path).name is not None:
+        raise DustgenError(f"{path} is a part of a file: read it with dustgen.read")
     data = io.read(path, keep_beams=True)
     if recorded(data) is None:
         raise DustgenError(f"{path} was not written by dustgen observe: read it with dustgen.read")

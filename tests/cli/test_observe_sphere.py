@@ -36,6 +36,14 @@ def test_no_input_is_the_galaxy_under_any_hit_map(run, tmp_path):
     np.testing.assert_allclose(written.splits[0].data, expected.splits[0].data, atol=1e-3)
 
 
+def test_one_split_is_not_taken_for_the_mean_of_all(run, capsys):
+    run("--dust gaussian --hits none --splits 3 -o a.h5")
+    assert not main(["spectra", "a.h5[split_1]", "--mask", "none", "--edges", "4,9", "-o", "s.h5"])
+    assert "with any noise bias" in capsys.readouterr().out
+    with pytest.raises(dustgen.DustgenError, match="a part of a file"):
+        read_observation("a.h5[split_1]")
+
+
 def test_a_streamed_set_is_made_once(run, monkeypatch):
     numbers, observed = [], SphereObserver.__call__
 
