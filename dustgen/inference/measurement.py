@@ -9,6 +9,7 @@ import numpy as np
 from dustgen.errors import DustgenError
 from dustgen.inference.survey_maps import SurveyMaps
 from dustgen.maps import Maps
+from dustgen.maps.core import real_values
 from dustgen.maps.noise import gaussian_beam
 from dustgen.maps.units import one_number
 from dustgen.runtime import Progress, computation
@@ -16,6 +17,7 @@ from dustgen.sky.gathering import Observation
 from dustgen.stats.bandpowers import Bandpowers, Workspace, grids
 from dustgen.stats.bandpowers.apodisation import apodised, is_apodised
 from dustgen.stats.bandpowers.bins import checked_edges, default_edges
+from dustgen.stats.bandpowers.result import NO_BEAM
 from dustgen.stats.bandpowers.weights import has_loud_rim, measured_depth
 from dustgen.stats.bandpowers.workspace import Estimator
 from dustgen.version import __version__
@@ -132,7 +134,7 @@ def bandpowers(
         depth = measured_depth(variance, weights > 0, grid)
     notes.append(f"the weights are tapered over {taper:.3g}°" if taper else "no taper is added")
     has_beams = beams.any() or table is not None
-    notes.append("the beams are divided out" if has_beams else "the maps state no beam")
+    notes.append("the beams are divided out" if has_beams else NO_BEAM)
     notes.append(f"the pixel window is {'' if pixel_window else 'not '}divided out")
     return Bandpowers(
         workspace.ell.copy(),
@@ -203,7 +205,7 @@ def _workspace(
 
 
 def _checked_transfer(transfer: Any, maps: Maps, edges: np.ndarray) -> np.ndarray:
-    table = np.atleast_2d(np.asarray(transfer, float))
+    table = np.atleast_2d(real_values(transfer)).astype(float)
     fits = table.ndim == 2 and len(table) in (1, maps.sizes[1]) and table.shape[1] >= edges[-1]
     if not fits or not np.isfinite(table).all():
         raise DustgenError(

@@ -14,6 +14,7 @@ from dustgen.inference.likelihood.data import as_matrices
 from dustgen.inference.likelihood.mode_counts import ModeCounts
 from dustgen.inference.likelihood.posterior import Posterior
 from dustgen.inference.likelihood.sampler import sample
+from dustgen.inference.likelihood.settings import LikelihoodSettings
 from dustgen.sky import Band, Instrument, cmb_spectra
 from dustgen.sky.instruments import Channel
 
@@ -150,6 +151,16 @@ def test_a_miscalibrated_band_is_reported(splits):
     wrong = [split[0].replace(data=split.data[:1] * gains) for split in splits]
     result = dustgen.constrain(dustgen.bandpowers(wrong, CUT, EDGES), seed=0, draws=256)
     assert not result.describes_data[0] and "do not trust r" in result.summary()
+    assert "does not describe the data" in repr(result)
+
+
+def test_the_summary_says_what_was_assumed_of_beams_and_pixels(first):
+    assert "state no beam" in first.summary() and "--pixel-window" in first.summary()
+
+
+def test_a_foreground_that_an_option_holds_at_zero_has_nothing_to_fit():
+    parameters = LikelihoodSettings(fixed={"synchrotron": "0"}).parameters()
+    assert not parameters["synchrotron.beta"].free and not parameters["correlation"].free
 
 
 def test_sacc_holds_what_bbpower_reads(powers, first, tmp_path):
@@ -220,6 +231,7 @@ def test_the_commands_go_from_healpy_files_to_r(splits, tmp_path, monkeypatch, c
         ({"fixed": {"dust.beta": 9}}, "0.4 to 3"),
         ({"priors": {"lensing": 1}}, "mean and a width"),
         ({"lmin": 55}, "two or more"),
+        ({"lmax": None}, "lmax"),
     ],
 )
 def test_bad_settings_are_named(powers, options, message):
@@ -232,3 +244,6 @@ def test_unusable_spectra_are_refused(splits, powers):
         dustgen.constrain(powers[0], powers[:5])
     with pytest.raises(DustgenError, match="noise of unknown power"):
         dustgen.constrain(dustgen.bandpowers(splits[0][0], CUT, EDGES))
+    one_band = [x[0].replace(data=x.data[:1, 2:3], freqs=(150.0,)) for x in splits]
+    with pytest.raises(DustgenError, match="5 bandpowers are too few"):
+        dustgen.constrain(dustgen.bandpowers(one_band, CUT, EDGES), lmin=0)

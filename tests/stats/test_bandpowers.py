@@ -192,6 +192,8 @@ def test_a_galactic_cut_follows_the_frame_of_the_maps():
         ({"mask": np.arange(CUT.size) % 7 > 0}, "no room to apodise"),
         ({"apodise": -1}, "0 to 60 degrees"),
         ({"transfer": np.ones(5)}, "transfer functions"),
+        ({"transfer": "beam.txt"}, "real numbers"),
+        ({"transfer": [[1], [1, 2]]}, "shape"),
     ],
 )
 def test_bad_settings_are_named(keywords, message):

@@ -32,6 +32,11 @@ class Fitter:
         if not np.isfinite(powers["BB"]).all():
             raise DustgenError("some of the bandpowers are not finite: check the maps")
         self.model, self.priors = SpectrumModel(self.selection), Priors(settings.parameters())
+        if self.model.tensors.size <= len(self.priors.names):
+            raise DustgenError(
+                f"{self.model.tensors.size} bandpowers are too few for {len(self.priors.names)} "
+                "parameters: give more bands or bins, or hold some parameters with --fix"
+            )
 
         purify = powers.provenance["purified"]
         workspace = Workspace(powers.geometry, powers.weights, self.selection.edges, purify)

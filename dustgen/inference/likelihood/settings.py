@@ -50,7 +50,7 @@ class LikelihoodSettings(Settings):
 
     def __post_init__(self) -> None:
         for name in ("lmin", "lmax", "scatter"):
-            if getattr(self, name) is not None:
+            if getattr(self, name) is not None or name == "lmax":
                 self._keep(name, one_number(getattr(self, name), name, ""))
                 if not 0 <= getattr(self, name) < math.inf:
                     raise DustgenError(f"{name} is {getattr(self, name)}: give 0 or more")
@@ -69,6 +69,7 @@ class LikelihoodSettings(Settings):
             raise DustgenError(f"{name} is fixed, and also free or under a prior: choose one")
         if "r" in self.fixed:
             raise DustgenError("r cannot be fixed: it is what constrain measures")
+        self._keep("fixed", {name: _value(name, given) for name, given in self.fixed.items()})
         self.parameters()
 
     def parameters(self) -> dict[str, Parameter]:
@@ -83,7 +84,7 @@ class LikelihoodSettings(Settings):
             if name in self.priors:
                 changes["prior"] = _prior(name, self.priors[name])
             if name in self.fixed:
-                changes = {"free": False, "value": _value(name, self.fixed[name], usual)}
+                changes = {"free": False, "value": self.fixed[name]}
             owner = name.partition(".")[0]
             owners = ("dust", "synchrotron") if name == "correlation" else (owner,)
             # A foreground that is held at 0 has nothing to fit.
@@ -102,8 +103,8 @@ def _flattened(values: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _value(name: str, given: Any, usual: Parameter) -> float:
-    value = one_number(given, name, "")
+def _value(name: str, given: Any) -> float:
+    value, usual = one_number(given, name, ""), PARAMETERS[name]
     if not (usual.lower <= value <= usual.upper and math.isfinite(value)):
         raise DustgenError(f"{name} is {value:g}: give {usual.lower:g} to {usual.upper:g}")
     return value

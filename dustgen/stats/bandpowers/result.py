@@ -20,6 +20,7 @@ from dustgen.stats.bandpowers.coupling import Coupling
 from dustgen.stats.bandpowers.grids import Grid, effective_area
 
 FORMAT, FORMAT_VERSION = "dustgen bandpowers", 1
+NO_BEAM = "the maps state no beam"
 _RECORDED = ("names", "splits", "freqs", "units", "instrument", "provenance", "notes")
 
 
