@@ -138,14 +138,15 @@ class Maps(Gridded):
         provenance: dict[str, Any] | None = None,
     ) -> None:
         values, own_units = values_and_units(array)
+        names = None if fields is None else _distinct(field_names(fields))
+        self.freqs = None if freqs is None else frequencies(freqs)
         if healpix is not None:
             healpix = healpix if isinstance(healpix, Healpix) else Healpix(healpix)
-            values = _on_sphere(values, healpix)
+            is_one_channel = axes is None and len(names or ()) == len(self.freqs or [0]) == 1
+            values = _on_sphere(values, healpix, is_one_channel)
             if own_units.ndim < values.ndim:
                 own_units = own_units[..., None, :]
         own_grid = None if wcs is not None or healpix else carried_wcs(array)
-        names = None if fields is None else _distinct(field_names(fields))
-        self.freqs = None if freqs is None else frequencies(freqs)
         field_count = len(names) if names else None
         band_count = len(self.freqs) if self.freqs else None
         self.layout = name_axes(values.shape, field_count, band_count, axes)
@@ -504,10 +505,12 @@ def unit_list(unit: Any) -> list[Any]:
     return [unit] if isinstance(unit, str) and is_intensity(unit_name(unit)) else listed(unit)
 
 
-def _on_sphere(values: np.ndarray, healpix: Healpix) -> np.ndarray:
+def _on_sphere(values: np.ndarray, healpix: Healpix, is_one_channel: bool) -> np.ndarray:
+    """The values with a y axis. Of one channel, (n, 1, pixel) is n realisations of its field."""
     if values.shape[-1:] != (healpix.pixels,):
         raise DustgenError(
             f"the array has shape {values.shape}, "
             f"but nside {healpix.nside} has {healpix.pixels} pixels"
         )
-    return values if values.shape[-2:-1] == (1,) else values[..., None, :]
+    is_set = is_one_channel and values.ndim == 3 and len(values) > 1
+    return values if values.shape[-2:-1] == (1,) and not is_set else values[..., None, :]

@@ -97,6 +97,13 @@ def test_the_lowest_bin_of_a_small_field_allows_for_larger_scales():
     np.testing.assert_allclose(powers.windows("BB").sum(-1), 1, atol=1e-6)
 
 
+def test_intensity_alone_has_the_same_spectrum():
+    maps = skies(2)
+    alone = Maps(maps.data[:, 0, :1, 0], fields="I", healpix=NSIDE)
+    first, second = (dustgen.bandpowers(one, CUT, EDGES)["TT"] for one in (maps, alone))
+    np.testing.assert_allclose(first, second)
+
+
 def test_a_zero_level_changes_nothing():
     maps = skies(1)
     raised = [maps.replace(data=maps.data + [[[x]], [[0]], [[0]]]) for x in (100, 1e4)]
