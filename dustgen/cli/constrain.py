@@ -46,7 +46,7 @@ def constrain(
     """Fit r, lensing and foregrounds to BB spectra in several bands."""
     from dustgen import inference
     from dustgen.inference.likelihood import export
-    from dustgen.io.output import HDF5_SUFFIXES, atomic_output, check_output
+    from dustgen.io.output import HDF5_SUFFIXES, check_output, save_figure
 
     output = check_output(output, overwrite, HDF5_SUFFIXES)
     prefix = f"{figures}/" if figures else f"{output.with_suffix('')}_"
@@ -73,8 +73,7 @@ def constrain(
     for path, figure in zip(
         pictures, (result.plot_bandpowers(), result.plot_corner()), strict=True
     ):
-        with atomic_output(path, overwrite) as temporary:
-            figure.savefig(temporary)
+        save_figure(figure, path, overwrite)
     written = [output, *pictures, *(result.write_sacc(sacc, overwrite=overwrite) if sacc else ())]
     typer.echo(f"Wrote {', '.join(map(str, written))} (seed {result.provenance['seed']})")
     if not result.describes_data.all():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dustgen.errors import DustgenError
 from dustgen.inference.measurement import bandpowers
+from dustgen.inference.survey_maps import DEFAULT_CUT
 from dustgen.inference.unmixing import spectral_parameters, unmixing_matrices
 from dustgen.maps import Noise
 from dustgen.maps.geometry import eb_names
@@ -34,7 +35,7 @@ def band_matrices(
         lowest, highest = min(LOWEST, template.healpix.nside / 2), 2 * template.healpix.nside
         ells = np.geomspace(lowest, highest, round(2 * math.log2(highest / lowest)) + 1).round()
     if mask is None:
-        mask = "gal060" if template.healpix.frame else "none"
+        mask = DEFAULT_CUT if template.healpix.frame else "none"
     noise = Noise(1.0, depth=observer.pixels.depth).for_channels(*template.sizes[1:3])
     maps = template.replace(data=data.numpy(force=True), noise=noise)
     powers = bandpowers(maps, mask, ells, pixel_window=observer.with_window)

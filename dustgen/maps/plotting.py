@@ -12,7 +12,7 @@ from dustgen.maps.axes import field_names
 from dustgen.maps.core import Maps
 from dustgen.maps.frames import is_polarised, pixel_position, to_sky_frame
 from dustgen.maps.grid import in_bounds, within
-from dustgen.maps.projection import Projection
+from dustgen.maps.true_pixels import is_wide
 from dustgen.maps.units import frequencies, same_frequencies
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def panels_of(maps: Maps, fields: Any = None, freqs: Any = None, **colours: Any)
     if not len(maps):
         raise DustgenError("the maps have no realisation to draw: give Maps with one or more")
     bands, numbers = _band_numbers(maps, freqs), _field_numbers(maps, fields)
-    first, is_sky = maps[:1], is_whole_sky(maps)
+    first, is_sky = maps[:1], is_wide(maps)
     shown = []
     for band in bands:
         for number, image in zip(numbers, _images(first, band, numbers, is_sky), strict=True):
@@ -109,12 +109,6 @@ def panels_of(maps: Maps, fields: Any = None, freqs: Any = None, **colours: Any)
             title = plain(name) + _band_title(maps, band)
             shown.append(Panel(image, scale, title, unit_label(maps.units[number]), is_sky))
     return shown
-
-
-def is_whole_sky(maps: Maps) -> bool:
-    """Whether maps lie on HEALPix, or on an image that no plane could hold."""
-    projection = Projection.of(maps.wcs, maps.shape)
-    return bool(maps.healpix or (projection and projection.is_sphere))
 
 
 def _images(maps: Maps, band: int, fields: list[int], is_sky: bool) -> list[np.ndarray]:

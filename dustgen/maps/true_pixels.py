@@ -56,6 +56,12 @@ def on_true_pixels(maps: AnyMaps, patch: Any = None) -> AnyMaps:
     return moved.replace(notes=(*moved.notes, note))
 
 
+def is_wide(maps: Gridded) -> bool:
+    """Whether maps are on HEALPix, or on an image of more sky than a plane can hold."""
+    projection = Projection.of(maps.wcs, maps.shape)
+    return bool(maps.healpix or (projection and projection.is_sphere))
+
+
 def is_car(maps: Gridded) -> bool:
     """Whether maps are an image in the plate carrée projection."""
     return maps.wcs is not None and maps.wcs.wcs.ctype[0][5:8] == "CAR"

@@ -9,6 +9,7 @@ import torch
 from dustgen.errors import DustgenError
 from dustgen.galaxy import Galaxy
 from dustgen.maps import Maps
+from dustgen.maps.true_pixels import is_wide
 from dustgen.runtime import Progress, computation, part_of, pick_device, pick_seed
 from dustgen.sky import instruments, observation
 from dustgen.sky.gathering import Skies, gathered, record_of
@@ -17,7 +18,7 @@ from dustgen.sky.settings import ObservationSettings
 from dustgen.survey.dust_maps import MapDust
 from dustgen.survey.foregrounds import Dust, GalaxyDust, GaussianDust
 from dustgen.survey.observer import SphereObserver
-from dustgen.survey.pixels import SurveyPixels, is_wide
+from dustgen.survey.pixels import SurveyPixels
 
 GAUSSIAN = "gaussian"
 GALAXY_NAMES = {"dust.beta": "galaxy.beta", "dust.temperature": "galaxy.temperature"}

@@ -11,7 +11,7 @@ from dustgen.galaxy.galaxy import sky_grid
 from dustgen.maps import Healpix, Maps
 from dustgen.maps.hits import relative_areas
 from dustgen.maps.noise import gaussian_beam
-from dustgen.maps.projection import Projection
+from dustgen.maps.true_pixels import is_wide
 from dustgen.sky.hits import hits_on, nominal_hits, read_hits, survey_of
 from dustgen.sky.instruments import Instrument
 from dustgen.sky.settings import ObservationSettings
@@ -133,12 +133,6 @@ class SurveyPixels:
 def stokes_harmonics(lmax: int, grid_lmax: int = 0) -> ChannelHarmonics:
     """The transforms between I, Q and U and the coefficients of T, E and B."""
     return ChannelHarmonics(lmax, 3, ((1, 2),), grid_lmax)
-
-
-def is_wide(maps: Maps) -> bool:
-    """Whether maps are on HEALPix, or on an image of more sky than a plane can hold."""
-    projection = Projection.of(maps.wcs, maps.shape)
-    return bool(maps.healpix or (projection and projection.is_sphere))
 
 
 def _frame_of_hits(hits: Maps, dust: Any) -> str | None:

@@ -145,7 +145,7 @@ def test_car_maps_have_the_spectra_of_their_coefficients(through_file, mirrored,
     assert np.abs(leak).max() < 0.02
 
 
-def test_the_car_pixels_of_maps_that_were_edited_are_not_measured():
+def test_the_car_pixels_of_maps_that_were_edited_are_not_measured(tmp_path, monkeypatch):
     enmap, curvedsky = (pytest.importorskip(f"pixell.{x}") for x in ("enmap", "curvedsky"))
     shape, wcs = enmap.fullsky_geometry(res=np.radians(2))
     alm = coefficients(np.random.default_rng(2))[0]
@@ -154,6 +154,12 @@ def test_the_car_pixels_of_maps_that_were_edited_are_not_measured():
     before = dustgen.bandpowers(maps, edges=EDGES[:3])["TT"]
     assert maps[1].to_unit("K_CMB").original.data.std() == pytest.approx(1e-6 * image.std(), 1e-4)
     assert maps.replace(noise=dustgen.maps.Noise(1.0)).original is None
+
+    enmap.write_map(str(tmp_path / "set.fits"), enmap.enmap([image, -image]))
+    monkeypatch.setattr("dustgen.io.pipeline.LAZY_VALUES", 0)
+    lazy = dustgen.read(tmp_path / "set.fits", axes="realisation")
+    assert isinstance(lazy, dustgen.maps.LazyMaps)
+    np.testing.assert_allclose(dustgen.bandpowers(lazy, edges=EDGES[:3])["TT"], before)
 
     maps.data[1] *= 2
     assert maps[0].original is not None
