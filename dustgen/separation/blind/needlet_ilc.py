@@ -32,6 +32,9 @@ CELL = 16
 """The side of a cell, in independent coefficients of a needlet."""
 CHANCE_MARGIN = 2.0
 """A band's or a cell's own weights count as far as they gain over this times what chance does."""
+FLUKES = 4
+"""Chance is taken to fit so many more coefficients than a band has. With one foreground, one band
+in six would otherwise pass the margin, and lose a part of the source."""
 
 
 def by_scale_and_place(mixture: FieldMixture, scales: int | None) -> SourceEstimate:
@@ -96,7 +99,8 @@ def _by_multipole(mixture: FieldMixture, least_noise: Tensor, power: Tensor) -> 
         trust = found.plausible / (found.plausible + found.chance)
         departure = found.slopes - common
         gain = (trust * departure.square() / found.chance).sum(1, True)
-        kept = (1 - CHANCE_MARGIN * trust.sum(1, True) / gain).nan_to_num(0).clamp(min=0)
+        chance = CHANCE_MARGIN * (trust.sum(1, True) + FLUKES)
+        kept = (1 - chance / gain).nan_to_num(0).clamp(min=0)
         slopes = common + kept * trust * departure
         # The weights of least noise change within a band, which must not let foregrounds in.
         slopes = slopes[:, None] + found.signal[:, None] * (start @ found.columns)
