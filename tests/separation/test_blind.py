@@ -188,6 +188,13 @@ def test_ilc_per_scale_beats_one_set_of_weights(problem):
     )
 
 
+def test_ilc_per_scale_fits_no_chance_correlation_in_a_band_of_multipoles():
+    """On this sky the CMB happens to resemble the dust on the largest scales."""
+    maps, truth = sky((64, 64), seed=8)
+    found = separate(maps, "ilc", scales=2, components="cmb,sz")
+    assert error(found, truth, "cmb") < 1.5 * error(separate(maps, "smica"), truth, "cmb")
+
+
 def test_plain_ilc_takes_healpix_maps():
     maps, _ = sky((32, 24), beams=np.full(6, 5))
     data = maps.data.copy()

@@ -148,6 +148,21 @@ def test_a_bright_plane_under_wide_beams_leaks_no_more_than_is_quoted():
     assert rms(wrong) < 0.5 * rms(seen(cmb, 900)) and rms(wrong / quoted) < 2.5
 
 
+def test_a_mask_across_a_bright_plane_does_not_ring_in_the_needlet_ilc():
+    """Its edge has foregrounds at multipoles where the beam has left none to learn from."""
+    np.random.seed(0)
+    ell = np.arange(2 * NSIDE + 1)
+    cmb = healpy.synalm(0.01 * (ell > 1) / (ell + 3.0) ** 2)
+    plane = 3000 * np.exp(-((POINTS[2] / 0.2) ** 2))
+    clouds = (np.exp(healpy.synfast((ell + 3.0) ** -2.5, NSIDE)) for _ in "sd")
+    alm = MIXING @ [cmb, *(healpy.map2alm(plane * cloud, ell[-1]) for cloud in clouds)]
+    values = np.random.normal([seen(x, 900) for x in alm], RMS[:, None])
+    values[:, POINTS[0] < -0.2] = np.nan
+    maps = Maps(values, freqs=FREQS, unit="uK_CMB", beam=900, noise=RMS, healpix=NSIDE)
+    wrong, quoted = errors(dustgen.separate(maps, "ilc"), seen(cmb, 900))
+    assert rms(wrong) < 0.17 and rms(wrong / quoted) < 1.3
+
+
 def white_sky():
     """Q and U with one beam and white noise, from NumPy's stable stream."""
     random = np.random.RandomState(0)

@@ -153,6 +153,11 @@ class FieldMixture:
         """The cross spectra of `values`."""
         return next(iter(self.resolutions.values()))
 
+    @cached_property
+    def filled_scatter(self) -> Tensor:
+        """The scatter of `values` without the window, as filters meet them."""
+        return self.shells.scatter(self.values)
+
     def scales(self, asked: int | None) -> int:
         """The number of starlet scales. By default the coarsest has about 16 values a side."""
         most = int(math.log2(self.footprint.side / 4))

@@ -35,6 +35,9 @@ CHANCE_MARGIN = 2.0
 FLUKES = 4
 """Chance is taken to fit so many more coefficients than a band has. With one foreground, one band
 in six would otherwise pass the margin, and lose a part of the source."""
+EDGE_MARGIN, EDGE_WAVENUMBER = 2.0, 1.0
+"""Weights allow for the edges of holes if those raise the power by more than this factor, beyond so
+many radians per pixel. On larger scales the excess is that of the sky beside the holes."""
 
 
 def by_scale_and_place(mixture: FieldMixture, scales: int | None) -> SourceEstimate:
@@ -70,6 +73,8 @@ class _Regression(NamedTuple):
     ----------
     axes, columns
         V, and what each v adds to the bands, (multipoles, band, null). Each v has unit noise.
+    variances
+        Of each v.
     slopes, chance
         The coefficients, (multipoles, null), and their variance from chance correlation.
     clean
@@ -82,6 +87,7 @@ class _Regression(NamedTuple):
 
     axes: Tensor
     columns: Tensor
+    variances: Tensor
     slopes: Tensor
     chance: Tensor
     clean: Tensor
@@ -95,7 +101,8 @@ def _by_multipole(mixture: FieldMixture, least_noise: Tensor, power: Tensor) -> 
     rows = []
     for start, own_power in zip(least_noise.unbind(1), power.T, strict=True):
         found = _regression(mixture, start[1], bands / own_power)
-        common = _common_slopes(found, start[1], null_combinations(mixture.known))
+        at_all_scales = _common_weights(found, start[1], null_combinations(mixture.known))
+        common = -found.signal * (at_all_scales @ found.columns)
         trust = found.plausible / (found.plausible + found.chance)
         departure = found.slopes - common
         gain = (trust * departure.square() / found.chance).sum(1, True)
@@ -104,6 +111,10 @@ def _by_multipole(mixture: FieldMixture, least_noise: Tensor, power: Tensor) -> 
         slopes = common + kept * trust * departure
         # The weights of least noise change within a band, which must not let foregrounds in.
         slopes = slopes[:, None] + found.signal[:, None] * (start @ found.columns)
+        if not mixture.footprint.deep.all():
+            # What the edges bring into a band is removed as it is at the other multipoles.
+            passed = (1 - found.signal[:, None]) * ((start - at_all_scales) @ found.columns)
+            slopes = slopes + passed @ _from_edges(mixture, found, bands)
         rows.append(start - torch.einsum("ms,msn,mbn->sb", bands, slopes, found.axes))
     return torch.stack(rows, 1)
 
@@ -138,6 +149,7 @@ def _regression(mixture: FieldMixture, start: Tensor, weight: Tensor) -> _Regres
     return _Regression(
         axes=axes,
         columns=columns,
+        variances=variances,
         slopes=cross / variances,
         chance=unexplained / (variances * modes),
         clean=clean_modes / modes,
@@ -146,11 +158,10 @@ def _regression(mixture: FieldMixture, start: Tensor, weight: Tensor) -> _Regres
     )
 
 
-def _common_slopes(found: _Regression, start: Tensor, null: Tensor) -> Tensor:
-    """The slopes if the foregrounds have the same spectra at all multipoles.
+def _common_weights(found: _Regression, start: Tensor, null: Tensor) -> Tensor:
+    """The weights w = start + null × c that remove foregrounds of one spectrum at all multipoles.
 
-    One set of weights w = start + null × c then removes them all, and each slope is
-    −signal × w · column. c is fitted to the slopes by least squares.
+    Each slope is then −signal × w · column. c is fitted to the slopes by least squares.
     """
     response = -(found.signal[..., None] * found.columns.mT).flatten(0, 1)
     sigma = (found.chance / found.clean).sqrt().flatten()
@@ -158,7 +169,26 @@ def _common_slopes(found: _Regression, start: Tensor, null: Tensor) -> Tensor:
     design = torch.cat([response @ null / sigma[:, None], prior])
     wanted = (found.slopes.flatten() - response @ start) / sigma
     change = unmixing(design)[:, : len(wanted)] @ wanted
-    return (response @ (start + null @ change)).view_as(found.slopes)
+    return start + null @ change
+
+
+def _from_edges(mixture: FieldMixture, found: _Regression, bands: Tensor) -> Tensor:
+    """The share, (multipoles, null, null), of the null combinations that is due to filled holes.
+
+    Where a mask cuts a bright foreground, the filled maps have it at multipoles where the sky under
+    the window has none. With that excess E over the variances Λ, the share is E (Λ + E)⁻¹.
+    """
+    shells = mixture.shells
+    weight = bands * (shells.k > 0)
+    weight = weight / (weight @ shells.modes)[:, None]
+    covariance = torch.tensordot(weight, mixture.filled_scatter, 1)
+    covariance = covariance / mixture.footprint.deep.double().mean()
+    root = found.variances.sqrt()[:, None]
+    relative = found.axes / root
+    ratios, directions = torch.linalg.eigh(relative.mT @ covariance @ relative)
+    is_fine = weight @ (shells.modes * shells.k) > EDGE_WAVENUMBER
+    share = (1 - EDGE_MARGIN / ratios.clamp(min=EDGE_MARGIN)) * is_fine[:, None]
+    return root.mT * (directions * share[:, None] @ directions.mT) / root
 
 
 def _overlapping_bands(mixture: FieldMixture) -> Tensor:
