@@ -93,9 +93,9 @@ def _mixtures(
     footprint = bands.footprint
     noise = footprint.noise(data)
     error = matched.smoothing_error
-    errors = None
     if error is not None:
-        errors = footprint.shells.geometry.to_eb(error.values, data.maps.fields, 1)
+        in_eb = footprint.shells.geometry.to_eb(error.values, data.maps.fields, 1)
+        error = replace(error, values=in_eb)
 
     def in_noise(values: Tensor, index: int) -> Tensor:
         return values[:, index] / noise[:, index, None, None]
@@ -116,9 +116,7 @@ def _mixtures(
             noise_power=noise_power[..., index],
             beams=beams[:, index],
             smoothing=smoothing[:, index],
-            smoothing_error=None
-            if errors is None
-            else error and replace(error, values=in_noise(errors, index)),
+            smoothing_error=error and replace(error, values=in_noise(error.values, index)),
             footprint=footprint,
             sources=present,
             unsmoothed=partial(lambda i: in_noise(unsmoothed.values, i), index),
