@@ -46,11 +46,11 @@ def in_lanes(
             raise CancelledError
 
     def run(part: slice) -> Sequence[Tensor]:
-        torch.set_num_threads(threads_each)
+        _set_own_threads(threads_each, threads)
         with computation():
             return work(part, stop_if_over)
 
-    torch.set_num_threads(threads_each)
+    _set_own_threads(threads_each, threads)
     try:
         with ThreadPoolExecutor(len(others)) as pool:
             try:
@@ -61,3 +61,15 @@ def in_lanes(
     finally:
         torch.set_num_threads(threads)
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+
+def _set_own_threads(count: int, usual: int) -> None:
+    """Give this thread `count` of torch's threads, and leave the `usual` number to the host's.
+
+    A thread takes its number for good at its first use of torch: the last that any thread has set.
+    """
+    torch.get_num_threads()
+    torch.set_num_threads(count)
+    other = threading.Thread(target=torch.set_num_threads, args=(usual,))
+    other.start()
+    other.join()

@@ -1,6 +1,7 @@
 """Batches that are shared among threads."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -65,3 +66,27 @@ def test_realisations_in_lanes_are_those_of_one_thread(three_threads):
     in_turn = model.sample(3, seed=1, batch=1).data
     torch.set_num_threads(3)
     np.testing.assert_array_equal(together, in_turn)
+
+
+def test_a_thread_that_the_host_starts_meanwhile_has_all_its_threads(three_threads):
+    all_have_begun = threading.Barrier(3)
+
+    def work(part, progress):
+        all_have_begun.wait()
+        with ThreadPoolExecutor(1) as host:
+            theirs = host.submit(torch.get_num_threads).result()
+        return (torch.tensor([[torch.get_num_threads(), theirs]]),)
+
+    assert in_lanes(work, 3, CPU, None)[0].tolist() == [[1, 3]] * 3
+
+
+def test_two_threads_of_the_host_can_draw_from_one_model(three_threads):
+    model = dustgen.Model(dustgen.simulate(32, seed=0), iterations=2)
+
+    def draw(size):
+        return model.sample(3, seed=1, size=size).data
+
+    with ThreadPoolExecutor(2) as host:
+        together = list(host.map(draw, (32, 24)))
+    for size, maps in zip((32, 24), together, strict=True):
+        np.testing.assert_array_equal(maps, draw(size))

@@ -129,10 +129,12 @@ class FlatMaps:
     ) -> Sampler | FinishingSampler:
         """The sampler for a call. The last one is kept, since calls mostly repeat."""
         key = (settings, grid, held is None, bool(held and held.large_scales))
-        if self._last_sampler is None or self._last_sampler[0] != key:
+        # It is read once, since a call in another thread may replace it.
+        last = self._last_sampler
+        if last is None or last[0] != key:
             cost.check_room(cost_on(grid, self.template, settings, self.device))
-            self._last_sampler = key, self._new_sampler(settings, grid, held)
-        return self._last_sampler[1]
+            last = self._last_sampler = key, self._new_sampler(settings, grid, held)
+        return last[1]
 
     def _new_sampler(
         self, settings: ModelSettings, grid: Shape, held: Given | None

@@ -276,8 +276,9 @@ class Model:
         if last is None or last.grid.nside != request.grid.nside:
             check_room(self.template, settings, request.grid)
         if request.record != (last and last.request.record):
-            self._last_skies = Skies(self._beneath or self._whole, settings, request, self.device)
-        return self._last_skies
+            last = Skies(self._beneath or self._whole, settings, request, self.device)
+            self._last_skies = last
+        return last
 
     @computation()
     def sample(
