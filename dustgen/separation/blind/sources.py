@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from dustgen.maps.core import real_values
 from dustgen.maps.units import listed
 from dustgen.separation.channels import Channels
 from dustgen.settings import Settings
+from dustgen.sky.bands import Band
 from dustgen.sky.components import component
 from dustgen.sky.model import SkyModel
 
@@ -107,7 +110,9 @@ class SourceSettings(Settings):
                 f"ask for 1 to {channels}, or add channels"
             )
         sources = [
-            _from_spectrum(data, name, spectra[name]) if name in spectra else _from_law(data, name)
+            _from_spectrum(data, name, spectra[name])
+            if name in spectra
+            else _from_law(name, data.bands, data.values.device)
             for name in names
         ]
         sources += [BlindSource(f"source{i + 1}") for i in range(len(names), count)]
@@ -133,15 +138,16 @@ def _usual_components(data: Channels) -> list[str]:
     return names
 
 
-def _from_law(data: Channels, name: str) -> BlindSource:
+@lru_cache(maxsize=16)
+def _from_law(name: str, bands: tuple[Band, ...], device: torch.device) -> BlindSource:
     """A component of the sky. Its spectrum counts as known if its law has no free parameter."""
     part = component(name)
     pivot = None
     if part.nu0 is not None:
-        freqs = np.array([band.freq for band in data.bands])
+        freqs = np.array([band.freq for band in bands])
         pivot = int(np.abs(np.log(freqs / part.nu0)).argmin())
         part = component(name, nu0=float(freqs[pivot]))
-    spectrum = SkyModel([part], data.bands, device=data.values.device).mixing()[:, 0]
+    spectrum = SkyModel([part], bands, device=device).mixing()[:, 0]
     if not (spectrum.any() and spectrum.isfinite().all()):
         raise DustgenError(f"none of the bands sees {name}: leave it out")
     known = not any(parameter.free for parameter in part.parameters.values())

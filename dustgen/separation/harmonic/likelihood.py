@@ -98,14 +98,18 @@ class SpectralLikelihood:
 
         F_ij = Σ n [tr(R_iᵀ C⁻¹ R_j RᵀC⁻¹R) + tr(RᵀC⁻¹R_i RᵀC⁻¹R_j)], with R_i = ∂R/∂x_i.
         """
-        response = self.response[:, 1:]
-        precision = self.precision[:, 1:]
-        root_modes = self.bins.shells.modes[1:, None, None].sqrt()
-        moved = self.bins.response(slopes, self.rms)[:, :, 1:] * root_modes
+        bins = self.bins
+        transfer = (bins.transfer * bins.shells.modes[:, None] ** 0.5)[1:, :, None]
+        rms = self.rms[:, bins.ring[1:], None, :]
+        response, precision = self.response[:, 1:], self.precision[:, 1:]
         weighted = precision @ response
-        across = precision @ moved @ (response.mT @ weighted)
-        within = weighted.mT @ moved
-        return across.flatten(1) @ moved.flatten(1).T + within.flatten(1) @ within.mT.flatten(1).T
+        bands = transfer * precision * transfer.mT
+        sources = rms.mT * (response.mT @ weighted) * rms
+        mixed = transfer * weighted * rms
+        # The information on the elements of the mixing matrix, which is summed over shells once.
+        elements = torch.einsum("fsab,fsmn->ambn", bands, sources)
+        elements += torch.einsum("fsan,fsbm->ambn", mixed, mixed)
+        return slopes.flatten(1) @ elements.flatten(2).flatten(0, 1) @ slopes.flatten(1).T
 
     def better_rms(self) -> Tensor:
         """One fixed-point step (MacKay's) towards the likeliest spectra.

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Self
 
 import torch
@@ -33,6 +33,7 @@ class Shells:
     modes: Tensor
 
     @classmethod
+    @lru_cache(maxsize=1)
     def of(cls, geometry: Flat | Sphere, device: torch.device) -> Self:
         """The shells of a geometry. A sphere has one for each ℓ."""
         copies = torch.tensor(geometry.count, device=device)
