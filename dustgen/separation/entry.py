@@ -75,8 +75,8 @@ def separate(
     progress
         Called with the work done and the total.
     **options
-        The fields of the method's settings, such as `components`, `fixed` and `shared`. The manual
-        lists them.
+        The fields of the method's settings, such as `components`, `fixed` and `shared`.
+        `help(dustgen.separation)` lists them.
 
     Returns
     -------

@@ -31,6 +31,7 @@ def minkowski_functionals(
 
     They are means over the windows of 2×2 pixels. Multiplied by the number of windows, which is
     (y − 1)(x − 1) unless `periodic`, they are the values of QuantImPy (Boelens and Tchelepi 2021).
+    That is not a dependency, since it has no pixel weights, no GPU code and no build for NumPy 2.
 
     Parameters
     ----------

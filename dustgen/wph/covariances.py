@@ -2,7 +2,7 @@
 
 With z = x ⋆ ψ(j, t) the wavelet transform of a map, each octave j measures the means of |z|, |z|²
 and |z|⁴. It then band-passes the map and the moduli |z| of all finer octaves to its own scales, and
-takes the covariances of all those fields. docs/scattering.md has the formulas.
+takes the covariances of all those fields. docs/method.md has the formulas.
 """
 
 import math

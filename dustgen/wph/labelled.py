@@ -143,6 +143,10 @@ def scattering(
     covariances among the fields x ⋆ φ and |x ⋆ ψ| ⋆ φ, after Cheng et al. (2024), "Scattering
     spectra models for physics". `ScatteringLabel` has the formula of each kind.
 
+    The band-passes are real, in place of that paper's second wavelet, so every value is real. None
+    is normalised, and none changes when a map is shifted or a constant is added. For a Gaussian
+    field, from octave 1 on, "mean"² / "power" is π/4, ("fourth" / "power")² is 2 and "skew" is 0.
+
     Parameters
     ----------
     x
@@ -157,6 +161,7 @@ def scattering(
         The number of directions in a half turn.
     weights
         Pixel weights (y, x), applied after the wavelet and the modulus. Only their ratios matter.
+        Fill holes first, and give the edges of an open map a weight of 0.
     channels
         Whether the maps are (..., channel, y, x). The result then has the statistics of each
         channel and the cross statistics of each pair.

@@ -27,7 +27,7 @@ def bump(k, j):
 
 
 def from_the_formulas(x, labels, L, w):
-    """Each value as docs/scattering.md defines it, from maps (channel, y, x), and its size."""
+    """Each value as `ScatteringLabel` defines it, from maps (channel, y, x), and its size."""
     ky, kx = (2 * math.pi * fftfreq(n, dtype=x.dtype) for n in x.shape[1:])
     ky, kx = torch.meshgrid(ky, kx, indexing="ij")
     angle = torch.atan2(ky, kx)
