@@ -32,7 +32,7 @@ GAINS = {
 def has_envelope(example, device):
     """What a fit would decide, without the rest of its work."""
     domain = Domain.of(example, device)
-    transform = fit_transform([example], [domain], local=True)
+    transform = fit_transform([example], [domain], polarisation="fractions")
     channels = transform.channels_on(example.data, domain)
     return are_uneven([own_envelope(channels, domain, example.shape, transform)], [domain])
 
