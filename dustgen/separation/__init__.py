@@ -32,7 +32,7 @@ Options of the Gibbs sampler
 Options of the blind methods
     - `components`: the named sources. `ilc` keeps the CMB, and nulls any others at their laws.
     - `sources`: their number. By default there is one more for each further signal above the
-      noise, while a channel stays spare. Those are not returned.
+      noise, as long as there are more bands than sources. Those are not returned.
     - `known`: the components whose spectra are held, by default those with no free parameter.
     - `spectra`: further known sources, as {name: one number per band} in the unit of the data.
     - `scales`: the number of starlet scales or needlets. For a flat `ilc` it is 0 by default.
@@ -48,7 +48,8 @@ Noise and beams
 Misfits
     A pixel whose χ² has a chance under 10⁻⁷ is flagged, and left out of the fit of shared
     parameters. `describes_data` is false if over 10% are, or if the median χ² is significantly
-    over 1.5 times its expectation. A fit that is a hundred times worse is refused.
+    over 1.5 times its expectation. A fit that is a hundred times worse is refused. The summary's
+    `reduced chi2` is that median: well under 1, it means that the noise is overstated.
 
 Best fits
     Errors come from the curvature, with no parameter counted as less certain than a uniform draw
@@ -56,7 +57,9 @@ Best fits
     C = A S Aᵀ + 1 of the bands over their noise, where A is the mixing matrix and the amplitudes'
     covariance S is fitted too. The plain χ² takes its place if there are over 256 regions, if they
     have under 100 pixels, if a parameter is fixed at a map, or if pixels have spectral parameters
-    of their own. Fitted offsets are in `parameters["offset"]`.
+    of their own. Sharing one parameter, while each pixel fits another that it cannot constrain,
+    biases the shared one. Its error then includes that bias. Fitted offsets are in
+    `parameters["offset"]`. A pixel with a bad band is fitted from the others, if there are enough.
 
 Posteriors
     Each pixel learns a mixture of Student's t distributions for its spectral parameters, and its
@@ -70,7 +73,8 @@ The Gibbs sampler's anchors and priors
     stay measured to 1% and no spectral parameter's error doubles. One band for each amplitude map
     keeps zero offsets. ln g has a prior of 0.05 and a shift one of 2% of the frequency. Each
     foreground has a Gaussian prior whose spectrum is sampled too. The maps need no zero levels,
-    but without them a varying parameter is fitted and not mapped.
+    but without them a varying parameter is fitted and not mapped. A model that the bands cannot
+    constrain is refused before any sampling.
 
 The Gibbs sampler's results
     Maps are posterior means at the finest beam. `samples` and `parameters` hold the spectral

@@ -35,6 +35,10 @@ Saved models
     texture. It holds no pickle. The published models keep the Fourier amplitudes of a single
     example, and natural scatter only if it is among their settings.
 
+Loading
+    `model`, `J`, `L`, `lmin`, `lmax` and `keep_noise` shape the fit. The other settings can be
+    changed on loading. A damaged file, or one of a later format, is refused.
+
 Many examples
     `dustgen fit A B ...` takes each file for an example if the first two hold the same fields and
     bands, and otherwise for a part of one example. The target is their mean: geometric for powers,
@@ -61,7 +65,20 @@ Given maps
     a wider beam, the multipoles where its transfer function is over 0.5 are held. Finer maps are
     averaged first. Polarisation follows the level of a given I, and I that of a given Q and U. A
     model that is fitted already can hold polarisation in a later band only with that in its first.
-    The reported loss includes that of the held maps, which cannot fall.
+    The reported loss includes that of the held maps, which cannot fall. Where large scales are
+    held, the histograms' weight drops to 0.3 and the Minkowski functionals are not matched.
+
+Whole skies
+    `size`, `given` and `envelope` are for flat maps. Of an uneven flat example, skies get the
+    texture alone, and a model of E and B gives Q and U. A model with no pixel size takes the
+    sphere's, so its skies at two nsides differ in their spectra. A footprint that states no frame
+    is taken to be in that of the skies. A sky takes about 70 bytes a pixel, and 40 more for each
+    field of each band.
+
+Templates
+    I has one join, and Q and U another. With no stated beam, a join goes by the beam that the
+    spectrum shows. Bands that a template lacks have the example's ratios to those that it has. P/I
+    stays under 1.25 times the template's highest, and under 1.
 
 The folder of an ensemble
     `manifest.json` (format 2) has the version, the example's hash, the settings, the seed, the
