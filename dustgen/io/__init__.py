@@ -1,5 +1,7 @@
 """NumPy, FITS, HEALPix and HDF5 files in and out.
 
+These are the rules that `dustgen.read` and `dustgen.write` follow.
+
 Notes
 -----
 What is read
@@ -21,8 +23,8 @@ Keywords
 
 Names
     I, Q, U, E and B have their physical meaning. `Q_STOKES`, `Stokes Q` and `Q_ML_FULL` are all Q,
-    and TEMPERATURE beside them is I. Of several such sets the first is read, but errors come after
-    maps of the sky. A word of a file's name, as in `dust_353_Q.fits`, names its one field. A lone
+    and TEMPERATURE beside them is I. Of several such sets the first is read, passing over maps of
+    errors. A word of a file's name, as in `dust_353_Q.fits`, names its one field. A lone
     map is I if its unit is a surface brightness, or if it has a frequency and no unit. Others are
     called X0, X1 and so on. The last two axes of an array are y and x. The others are matched to
     fields and bands by their lengths, and a spare first axis counts realisations.

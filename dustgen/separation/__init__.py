@@ -1,6 +1,7 @@
 """Component separation: parametric, Gibbs and blind methods, and likelihoods for counts.
 
-The options below are keywords of `separate`, keys of a recipe, and `--set NAME=VALUE`.
+The options below are keywords of `dustgen.separate` and keys of a recipe. On the command line, give
+them as `--set NAME=VALUE`.
 
 Notes
 -----
@@ -17,8 +18,9 @@ Options of the parametric fit
     - `priors` are Gaussian, as a mean and a width. `nu0` is the frequency of an amplitude.
     - `positive` (true) keeps foregrounds other than SZ positive in I.
     - `index_limit` is the range of β + ½ C ln(500 GHz / ν₀) if the curvature is free.
-    - `posterior`; `prior`, "jeffreys" or "flat"; `chains` (up to 64) and `draws` (up to 100,000,
-      and 10⁶ in all); `keep_samples`, which is the default for up to 256 pixels.
+    - `posterior` samples each pixel's posterior, with the `prior` "jeffreys" or "flat".
+    - `chains` (up to 64) each keep `draws` (up to 100,000, and 10⁶ in all). `keep_samples` returns
+      those, and is the default for up to 256 pixels.
 
 Options of the Gibbs sampler
     - `components`, `nu0`, `free`, `fixed`, `bounds` and `priors`, for spectral parameters only.
@@ -27,12 +29,13 @@ Options of the Gibbs sampler
     - `gains`, `shifts`, `offsets`: the frequencies at which each is free. [] holds them all.
     - `ell_edges`: the bins of the CMB's spectrum, by default 15% wide.
     - `pixel_window` (true): whether HEALPix maps carry their pixels' window.
-    - `chains` (4), `draws` (200) and `thin`, which is raised until every R-hat is below 1.01.
+    - `chains` (4) each keep `draws` (200), one for every `thin` sweeps. By default `thin` is
+      raised until the chains agree, with every Gelman-Rubin R-hat below 1.01.
 
 Options of the blind methods
     - `components`: the named sources. `ilc` keeps the CMB, and nulls any others at their laws.
     - `sources`: their number. By default there is one more for each further signal above the
-      noise, as long as there are more bands than sources. Those are not returned.
+      noise, as long as there are more bands than sources. The added ones are not returned.
     - `known`: the components whose spectra are held, by default those with no free parameter.
     - `spectra`: further known sources, as {name: one number per band} in the unit of the data.
     - `scales`: the number of starlet scales or needlets. For a flat `ilc` it is 0 by default.
