@@ -37,7 +37,7 @@ def spectra(
     purify: Annotated[bool, typer.Option(help="Whether to keep E modes out of B.")] = True,
     pixel_window: Annotated[
         bool | None,
-        typer.Option(help="Whether the maps are averages over pixels; by default if they say so."),
+        typer.Option(help="Whether the maps are averages over pixels, as real surveys' are."),
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:

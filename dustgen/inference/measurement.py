@@ -71,8 +71,9 @@ def bandpowers(
         Of the bins, in ℓ. A bin holds its lower edge. By default bins are 10 wide, or wider on a
         small field and beyond the thirtieth, up to 2 nside or 2/3 of the Nyquist multipole.
     pixel_window
-        Whether the maps are averages over their pixels, as those of real surveys are. By default
-        only HEALPix maps from `observe` count as such.
+        Whether the maps are averages over their pixels, as those of real surveys are. If so, that
+        smoothing is divided out. Maps from `observe` record the answer. Others are measured as
+        they are until it is given, and `constrain` refuses their spectra if it would matter.
     apodise
         The width in degrees, up to 60, of the taper at edges and holes. With 0 the weights are used
         as they are. By default so are weights that are smooth from pixel to pixel. Others, and raw
@@ -100,11 +101,7 @@ def bandpowers(
     survey = SurveyMaps.of(maps)
     first, fields, grid = survey.first, survey.fields, survey.grid
     channels = survey.instrument(instrument)
-    if pixel_window is None:
-        pixel_window = survey.record.get("transfer", {}).get("pixel_window", False)
-    beams = np.zeros(first.sizes[1:3]) if first.beams is None else np.nan_to_num(first.beams)
-    if first.beams is None and channels:
-        beams += channels.beams[:, None]
+    pixel_window = survey.has_pixel_window if pixel_window is None else bool(pixel_window)
     bins = None if edges is None else checked_edges(edges, grid)
     degrees = None if apodise is None else _degrees(apodise)
 
@@ -115,7 +112,7 @@ def bandpowers(
     key = _digest(*settings)
     workspace, taper = _reused("workspace", key, lambda: _workspace(*settings))
     table = None if transfer is None else _checked_transfer(transfer, first, workspace.edges)
-    response = (fields, beams[:, survey.places], table, bool(pixel_window))
+    response = (fields, survey.beams(channels), table, bool(pixel_window))
     estimator = _reused(
         "estimator", _digest(key, *response), lambda: _estimator(workspace, *response)
     )
@@ -133,7 +130,7 @@ def bandpowers(
     if depth is None and variance is not None:
         depth = measured_depth(variance, weights > 0, grid)
     notes.append(f"the weights are tapered over {taper:.3g}°" if taper else "no taper is added")
-    has_beams = beams.any() or table is not None
+    has_beams = any(source is not None for source in (first.beams, channels, table))
     notes.append("the beams are divided out" if has_beams else NO_BEAM)
     notes.append(f"the pixel window is {'' if pixel_window else 'not '}divided out")
     return Bandpowers(
@@ -155,7 +152,7 @@ def bandpowers(
             "version": __version__,
             "frame": survey.frame,
             "purified": workspace.purify,
-            "pixel_window": bool(pixel_window),
+            "pixel_window": pixel_window,
             "calibrated_units": [first.calibrated_unit(x, fields[-1]) for x in first.freqs or ()],
         },
         notes=tuple(notes),

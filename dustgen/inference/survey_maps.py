@@ -77,6 +77,13 @@ class SurveyMaps:
         """What `observe` recorded, if it made the maps."""
         return dict(self.first.provenance.get("observation", {}))
 
+    @property
+    def has_pixel_window(self) -> bool | None:
+        """Whether the maps are averages over their pixels, or None if nothing records that."""
+        if not self.record:
+            return None
+        return bool(self.record.get("transfer", {}).get("pixel_window"))
+
     @cached_property
     def places(self) -> list[int]:
         """Those of the fields that stand for T, E and B, in that order."""
@@ -107,6 +114,13 @@ class SurveyMaps:
         if not self.first.freqs:
             raise DustgenError("the maps do not say which of the bands they are: give --freqs")
         return instruments.instrument(source).select(self.first.freqs)
+
+    def beams(self, channels: instruments.Instrument | None) -> np.ndarray:
+        """FWHM (band, measured field): that of the maps, or else of the channels, or else 0."""
+        if self.first.beams is not None:
+            return self.first.beams[:, self.places]
+        widths = channels.beams if channels else np.zeros(self.first.sizes[1])
+        return np.repeat(widths[:, None], len(self.places), axis=1)
 
     def weights(self, mask: Any) -> tuple[np.ndarray, list[str]]:
         """The mask times any hits, at valid pixels, with a peak of 1; and notes on that."""

@@ -26,6 +26,7 @@ FREQS, DEPTHS = np.array([30.0, 90, 150, 220, 280]), np.array([20.0, 3, 3, 6, 15
 INSTRUMENT = Instrument("test", tuple(Channel(Band.top_hat(x, 0.3 * x)) for x in FREQS))
 CUT = hp.pix2vec(NSIDE, np.arange(12 * NSIDE**2))[0] > -0.2
 EDGES = np.arange(10, 61, 10)
+KNOWN = {"instrument": INSTRUMENT, "pixel_window": False}
 PLAIN = {"moments": False, "scatter": 0, "fixed": {"lensing": 1}}
 """These multipoles hardly measure the lensing, whose bound at 0 would then shift r."""
 
@@ -70,7 +71,7 @@ def splits():
 
 @pytest.fixture(scope="module")
 def powers(splits):
-    return dustgen.bandpowers(splits, CUT, EDGES, instrument=INSTRUMENT)
+    return dustgen.bandpowers(splits, CUT, EDGES, **KNOWN)
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +96,7 @@ def test_stated_noise_serves_in_place_of_splits_in_any_unit(splits):
     mean = (splits[0].data + splits[1].data)[:20] / 2
     described = {"fields": "QU", "freqs": FREQS, "unit": "uK_CMB", "healpix": NSIDE, "noise": rms}
     maps = Maps(mean, **described).to_unit("MJy/sr")
-    measured = dustgen.bandpowers(maps, CUT, EDGES, instrument=INSTRUMENT)
+    measured = dustgen.bandpowers(maps, CUT, EDGES, **KNOWN)
     result = dustgen.constrain(measured, seed=0, draws=256, **PLAIN)
     assert abs(result.r.mean() - R) < 3 * result.sigma.mean() / 20**0.5
     assert result.chi2.mean() == pytest.approx(result.dof, rel=0.15)
@@ -149,13 +150,26 @@ def test_the_sampler_finds_a_skewed_law():
 def test_a_miscalibrated_band_is_reported(splits):
     gains = np.array([1, 1, 1.5, 1, 1])[:, None, None, None]
     wrong = [split[0].replace(data=split.data[:1] * gains) for split in splits]
-    result = dustgen.constrain(dustgen.bandpowers(wrong, CUT, EDGES), seed=0, draws=256)
+    result = dustgen.constrain(dustgen.bandpowers(wrong, CUT, EDGES, **KNOWN), seed=0, draws=256)
     assert not result.describes_data[0] and "do not trust r" in result.summary()
     assert "does not describe the data" in repr(result)
 
 
-def test_the_summary_says_what_was_assumed_of_beams_and_pixels(first):
-    assert "state no beam" in first.summary() and "--pixel-window" in first.summary()
+def test_unknown_beams_and_pixel_windows_are_refused(splits):
+    pair = [split[0] for split in splits]
+    with pytest.raises(DustgenError, match="--beam"):
+        dustgen.constrain(dustgen.bandpowers(pair, CUT, EDGES, pixel_window=False))
+    sharp = [split.replace(beams=np.zeros((5, 2))) for split in pair]
+    with pytest.raises(DustgenError, match=r"2\d% of the power.*--no-pixel-window"):
+        dustgen.constrain(dustgen.bandpowers(sharp, CUT, EDGES))
+
+
+def test_a_negligible_pixel_window_need_not_be_known():
+    noise = np.random.default_rng(0).normal(size=(2, 5, 2, 256, 256))
+    described = {"fields": "QU", "freqs": FREQS, "unit": "uK_CMB", "pixel_size": 3, "beam": 0}
+    maps = [Maps(values, periodic=True, **described) for values in noise]
+    result = dustgen.constrain(dustgen.bandpowers(maps, edges=[50, 130, 210, 290]), draws=256)
+    assert np.isfinite(result.r).all()
 
 
 def test_a_foreground_that_an_option_holds_at_zero_has_nothing_to_fit():
@@ -203,6 +217,7 @@ def test_the_commands_go_from_healpy_files_to_r(splits, tmp_path, monkeypatch, c
     bands = [f"{{ freq = {freq}, width = {0.3 * freq} }}" for freq in FREQS]
     (tmp_path / "bands.toml").write_text(f"band = [{', '.join(bands)}]")
     options = "--freqs 30,90,150,220,280 --instrument bands.toml --mask mask.fits --edges 10:60:10"
+    options += " --no-pixel-window"
     assert not main(
         ["spectra", *names[0], "--split", ",".join(names[1]), *options.split(), "-o", "s.h5"]
     )

@@ -9,10 +9,13 @@ from dustgen.errors import DustgenError
 from dustgen.maps import units
 from dustgen.sky.bands import Band, as_bands, conversion
 from dustgen.sky.instruments import Instrument
-from dustgen.stats.bandpowers import Bandpowers
+from dustgen.stats.bandpowers import Bandpowers, grids
+from dustgen.stats.bandpowers.result import NO_BEAM
 
 GROUND_LMIN, SATELLITE_SKY = 30.0, 0.3
 """By default, a survey of less than this share of the sky is fitted from this multipole."""
+NEGLIGIBLE = 0.01
+"""A pixel window that takes less than this share of the power in every bin need not be known."""
 
 
 @cache
@@ -80,6 +83,27 @@ class Selection:
                 f"lie within {lmin:g} to {lmax:g}, and r needs two or more: change --lmin or --lmax"
             )
         return cls(powers, slice(chosen[0], chosen[-1] + 1), bands, np.array(to_cmb, float))
+
+    def check_smoothing(self) -> None:
+        """Refuse unknown beams and pixel windows, which would bias r and leave χ² good."""
+        powers = self.powers
+        if NO_BEAM in powers.notes:
+            raise DustgenError(
+                f"{NO_BEAM}, and r depends on it: measure the spectra with --beam (0 for none) "
+                "or --instrument"
+            )
+        if powers.provenance["pixel_window"] is not None:
+            return
+        ell = np.arange(int(self.ell[-1]) + 1)
+        window = grids.pixel_window(powers.geometry, powers.weights, ell)
+        loss = 1 - window[min(ell[-1], len(window) - 1)] ** 2
+        if loss > NEGLIGIBLE:
+            raise DustgenError(
+                "the maps do not say whether they are averages over their pixels, which would take "
+                f"{loss:.0%} of the power at ℓ = {ell[-1]}. Measure the spectra with "
+                "--pixel-window for a survey's maps, or --no-pixel-window for those of healpy's "
+                "synfast or PySM"
+            )
 
     @property
     def ell(self) -> np.ndarray:

@@ -51,7 +51,7 @@ def constrain(
     ----------
     powers
         From `bandpowers`, or their file. They must be of splits, or of maps that state their noise,
-        with frequencies and a unit. Each realisation is fitted on its own.
+        with frequencies, a unit and beams. Each realisation is fitted on its own.
     simulations
         The bandpowers of 20 or more simulations, measured in the same way, or their file. They give
         smooth factors on the variances, and the extra covariance between bins that foregrounds

@@ -37,6 +37,7 @@ class Fitter:
                 f"{self.model.tensors.size} bandpowers are too few for {len(self.priors.names)} "
                 "parameters: give more bands or bins, or hold some parameters with --fix"
             )
+        self.selection.check_smoothing()
 
         purify = powers.provenance["purified"]
         workspace = Workspace(powers.geometry, powers.weights, self.selection.edges, purify)

@@ -15,7 +15,6 @@ from dustgen.inference.likelihood.export import write_sacc
 from dustgen.inference.likelihood.fitter import Fitter
 from dustgen.io import atomic_output, check_output
 from dustgen.io.output import HDF5_SUFFIXES, PathLike
-from dustgen.stats.bandpowers.result import NO_BEAM
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -139,10 +138,6 @@ class Constraint:
         ]
         if selection.powers.instrument is None:
             lines.append("no instrument was given, so each band counts as one frequency")
-        if NO_BEAM in selection.powers.notes:
-            lines.append(f"{NO_BEAM}, so r is wrong if they have one: see spectra --beam")
-        if selection.powers.geometry.on_sphere and not selection.powers.provenance["pixel_window"]:
-            lines.append("the maps count as samples, not pixel means: see spectra --pixel-window")
         if len(self) == 1:
             for name, draws in list(self.samples.items())[1:]:
                 lines.append(f"  {name:26}{np.median(draws):10.4g} ± {draws.std():.2g}")
