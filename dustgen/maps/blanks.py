@@ -144,7 +144,7 @@ def _sentinels(plane: np.ndarray) -> list[float]:
 
 
 def _is_sentinel(value: Any, plane: np.ndarray) -> bool:
-    is_customary = np.isclose(float(value), SENTINELS, rtol=1e-7, atol=0).any()
+    is_customary = (np.abs(float(value) / SENTINELS - 1) <= 1e-7).any()
     is_doubtful = value in DOUBTFUL and np.count_nonzero(plane == value) >= FEWEST_ZEROS
     if not (is_customary or is_doubtful or value < -1e20):
         return False

@@ -6,6 +6,7 @@ The conversion factors take floats, NumPy arrays or tensors of frequency, and re
 import math
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,11 @@ def unit_name(unit: object) -> str | None:
     Unknown units are kept as they are. The case of a prefix is never changed, so mJy and MJy stay
     apart.
     """
-    text = "" if unit is None else str(unit).strip()
+    return None if unit is None else _name_of(str(unit).strip())
+
+
+@lru_cache
+def _name_of(text: str) -> str | None:
     if text.lower() in ("", "unknown", "none", "n/a"):
         return None
     plain = re.sub(r"^(µ|μ|micro|\$?\\?mu\$? ?)", "u", text, flags=re.IGNORECASE)
