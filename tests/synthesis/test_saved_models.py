@@ -1,5 +1,6 @@
 """Models as files, models of many examples, and a model's loss in one's own code."""
 
+import json
 from pathlib import Path
 
 import h5py
@@ -114,9 +115,11 @@ def test_commands_fit_inspect_and_generate_from_a_model(tmp_path, monkeypatch, c
     assert capsys.readouterr().out.count("examples") == 2
     for output in ("set/", "one.h5"):
         assert main(["generate", "model.h5", "-n", "2", "--seed", "3", "-o", output]) == 0
-    expected = Model([dustgen.read("a.fits"), dustgen.read("b.fits")], iterations=2).sample(2, 3)
-    assert np.array_equal(dustgen.read("one.h5").data, expected.data)
-    np.testing.assert_allclose(dustgen.read("set").data, expected.data, rtol=1e-3)
+    model = Model([dustgen.read("a.fits"), dustgen.read("b.fits")], iterations=2)
+    assert np.array_equal(dustgen.read("one.h5").data, model.sample(2, 3).data)
+    # A set draws whole batches, and the batch sets the rounding.
+    batch = json.loads(Path("set/manifest.json").read_text())["batch"]
+    assert np.array_equal(dustgen.read("set").data, model.sample(batch, 3, batch=batch).data[:2])
     assert main(["generate", "model.h5", "--beam", "5", "-o", "other.h5"]) == 2
     assert "--beam is for maps" in capsys.readouterr().err
 
