@@ -68,6 +68,16 @@ def test_realisations_in_lanes_are_those_of_one_thread(three_threads):
     np.testing.assert_array_equal(together, in_turn)
 
 
+def test_realisations_do_not_depend_on_what_the_model_did_before(three_threads, tmp_path):
+    example = dustgen.simulate(64, seed=0)
+    fresh, saved, used = (dustgen.Model(example, iterations=2) for _ in range(3))
+    saved.save(tmp_path / "model.h5")
+    used.sample(seed=1)
+    expected = fresh.sample(3, seed=1).data
+    for model in (saved, used, dustgen.Model.load(tmp_path / "model.h5")):
+        np.testing.assert_array_equal(model.sample(3, seed=1).data, expected)
+
+
 def test_a_thread_that_the_host_starts_meanwhile_has_all_its_threads(three_threads):
     all_have_begun = threading.Barrier(3)
 

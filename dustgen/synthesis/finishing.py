@@ -53,6 +53,11 @@ class FinishingSampler:
         rms = transform.mixing.matrix.norm(dim=1) / own_mixing.matrix.norm(dim=1)
         self.size = rms[:, None, None] * self.domain.embed(cover).clamp(0, 1)
 
+    def take_resamples(self, seed: int, numbers: range) -> None:
+        """As `Sampler.take_resamples`."""
+        self.texture.take_resamples(seed, numbers)
+        self.of_whole.take_resamples(seed, numbers)
+
     def draw(
         self, seed: int, numbers: range, given: Sequence[Given], progress: Progress | None
     ) -> tuple[Tensor, Tensor]:

@@ -74,6 +74,8 @@ class FlatMaps:
             try:
                 own_numbers = numbers[part.start : part.stop]
                 report = part_of(progress, done, n, len(part))
+                # Resamples are kept, so they must not get the rounding of a lane's fewer threads.
+                sampler.take_resamples(seed, own_numbers)
                 work = partial(_drawn, sampler, seed, own_numbers, holds)
                 maps, loss = in_lanes(work, len(part), self.device, report)
             except RuntimeError as error:

@@ -123,6 +123,10 @@ class Sampler:
         changes, losses = in_lanes(work, len(start), start.device, progress)
         return changes, losses
 
+    def take_resamples(self, seed: int, numbers: range) -> None:
+        """Have the model take and keep the bootstrap resamples that some realisations need."""
+        self.targets(seed, numbers)
+
     def targets(self, seed: int, numbers: range) -> Named:
         """The statistics that some realisations are to have."""
         target = self.fitted.target
