@@ -17,7 +17,7 @@ import study
 from non_gaussianity_skies import CLOUDS, MODEL, TWINS
 
 import dustgen
-from dustgen.stats import style
+from dustgen.maps import style
 
 
 class Sizes(NamedTuple):
