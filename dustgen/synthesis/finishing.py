@@ -18,6 +18,7 @@ from dustgen.synthesis.given import Given
 from dustgen.synthesis.sampler import DESCENT, Sampler
 from dustgen.synthesis.settings import ModelSettings
 from dustgen.synthesis.setup import ChannelMaps
+from dustgen.synthesis.statistics import Named
 from dustgen.synthesis.target import measure
 from dustgen.synthesis.uneven import enveloped
 from dustgen.synthesis.weights import PixelWeights
@@ -53,24 +54,28 @@ class FinishingSampler:
         rms = transform.mixing.matrix.norm(dim=1) / own_mixing.matrix.norm(dim=1)
         self.size = rms[:, None, None] * self.domain.embed(cover).clamp(0, 1)
 
-    def take_resamples(self, seed: int, numbers: range) -> None:
-        """As `Sampler.take_resamples`."""
-        self.texture.take_resamples(seed, numbers)
-        self.of_whole.take_resamples(seed, numbers)
+    def targets(self, seed: int, numbers: range) -> list[Named]:
+        """As `Sampler.targets`: those of the texture, then those of the whole."""
+        return self.texture.targets(seed, numbers) + self.of_whole.targets(seed, numbers)
 
     def draw(
-        self, seed: int, numbers: range, given: Sequence[Given], progress: Progress | None
+        self,
+        seed: int,
+        numbers: range,
+        targets: Sequence[Named],
+        given: Sequence[Given],
+        progress: Progress | None,
     ) -> tuple[Tensor, Tensor]:
         """As `Sampler.draw`. Nothing is `given`. The losses are those of the texture."""
         transform, at_first = self.setup.transform, self.total - self.iterations
         report = part_of(progress, 0, self.total or 1, at_first or 1)
-        maps, losses = self.texture.draw(seed, numbers, (), report)
+        of_texture, target = targets
+        maps, losses = self.texture.draw(seed, numbers, [of_texture], (), report)
         maps = enveloped(maps, [self.envelope] * len(maps), transform)
         if not self.iterations:
             return maps, losses
         channels = transform.forward(maps)
         start = self.domain.embed(channels)
-        target = self.of_whole.targets(seed, numbers)
 
         def mismatch(u: Tensor) -> Tensor:
             moved = ChannelMaps(start + self.size * self.step(u), self.setup, self.weights)

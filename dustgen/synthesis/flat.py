@@ -21,6 +21,7 @@ from dustgen.synthesis.fitting import Fit
 from dustgen.synthesis.given import Given, lay_out
 from dustgen.synthesis.sampler import Sampler
 from dustgen.synthesis.settings import ModelSettings
+from dustgen.synthesis.statistics import Named
 from dustgen.synthesis.uneven import enveloped
 from dustgen.version import __version__
 from dustgen.wph.wavelets import Shape
@@ -74,9 +75,10 @@ class FlatMaps:
             try:
                 own_numbers = numbers[part.start : part.stop]
                 report = part_of(progress, done, n, len(part))
-                # Resamples are kept, so they must not get the rounding of a lane's fewer threads.
-                sampler.take_resamples(seed, own_numbers)
-                work = partial(_drawn, sampler, seed, own_numbers, holds)
+                # Outside the lanes: the resamples behind the targets are kept, so they must not
+                # get the rounding of a lane's fewer threads.
+                targets = sampler.targets(seed, own_numbers)
+                work = partial(_drawn, sampler, seed, own_numbers, targets, holds)
                 maps, loss = in_lanes(work, len(part), self.device, report)
             except RuntimeError as error:
                 if batch == 1 or not gpu_is_full(error):
@@ -156,12 +158,15 @@ def _drawn(
     sampler: Sampler | FinishingSampler,
     seed: int,
     numbers: range,
+    targets: Sequence[Named],
     holds: Sequence[Given],
     part: slice,
     progress: Progress | None,
 ) -> tuple[Tensor, Tensor]:
     """A part of a batch. One `Given` serves all its realisations, or each has its own."""
-    return sampler.draw(seed, numbers[part], holds[part] if len(holds) > 1 else holds, progress)
+    own_targets = [{name: x[part] for name, x in target.items()} for target in targets]
+    own_holds = holds[part] if len(holds) > 1 else holds
+    return sampler.draw(seed, numbers[part], own_targets, own_holds, progress)
 
 
 def shape_of(template: Maps, settings: ModelSettings) -> Shape:

@@ -79,10 +79,15 @@ class Sampler:
         )
 
     def draw(
-        self, seed: int, numbers: range, given: Sequence[Given], progress: Progress | None
+        self,
+        seed: int,
+        numbers: range,
+        targets: Sequence[Named],
+        given: Sequence[Given],
+        progress: Progress | None,
     ) -> tuple[Tensor, Tensor]:
         """The scaled maps of some realisations, and their losses before and after the descent."""
-        target = self.targets(seed, numbers)
+        (target,) = targets
         streams = [generator(seed, number, START) for number in numbers]
         start = self.start_of(streams, target, textured=not given)
         options: dict[str, Any] = {
@@ -123,19 +128,15 @@ class Sampler:
         changes, losses = in_lanes(work, len(start), start.device, progress)
         return changes, losses
 
-    def take_resamples(self, seed: int, numbers: range) -> None:
-        """Have the model take and keep the bootstrap resamples that some realisations need."""
-        self.targets(seed, numbers)
-
-    def targets(self, seed: int, numbers: range) -> Named:
-        """The statistics that some realisations are to have."""
+    def targets(self, seed: int, numbers: range) -> list[Named]:
+        """The statistics that some realisations are to have, for each stage: here there is one."""
         target = self.fitted.target
         streams = [generator(seed, number, SCATTER) for number in numbers]
         if self.settings.scatter == "none":
-            return {name: x.expand(len(streams), *x.shape[1:]) for name, x in target.mean.items()}
+            return [{name: x.expand(len(streams), *x.shape[1:]) for name, x in target.mean.items()}]
         # Maps larger than the examples scatter less.
         amplitude = min(1.0, math.sqrt(self.setup.area / math.prod(self.grid)))
-        return draw_targets(self.statistics, target, streams, amplitude, self.resample_of)
+        return [draw_targets(self.statistics, target, streams, amplitude, self.resample_of)]
 
     def _gain(self, start: Tensor) -> Tensor | float:
         return gain_of_steps(self.setup.transform, start) if self.start else 1.0

@@ -126,7 +126,8 @@ def _realisation(flat: Fit, settings: ModelSettings, side: int) -> Maps:
     template, transform = flat.fitted.template, flat.fitted.setup.transform
     settings = replace(settings, scatter="none")
     sampler = Sampler(flat.fitted, flat.statistics, flat.resample, settings, (side, side), False)
-    maps = sampler.draw(SEED, range(1), (), None)[0]
+    targets = sampler.targets(SEED, range(1))
+    maps = sampler.draw(SEED, range(1), targets, (), None)[0]
     fields, pair = stokes_names(template.fields), list(transform.polarisation.pair)
     if fields != template.fields:
         first, second = maps[:, :, pair].unbind(2)
