@@ -22,6 +22,7 @@ from dustgen.synthesis.given import Given, lay_out
 from dustgen.synthesis.sampler import Sampler
 from dustgen.synthesis.settings import ModelSettings
 from dustgen.synthesis.statistics import Named
+from dustgen.synthesis.target import sliced
 from dustgen.synthesis.uneven import enveloped
 from dustgen.version import __version__
 from dustgen.wph.wavelets import Shape
@@ -164,7 +165,7 @@ def _drawn(
     progress: Progress | None,
 ) -> tuple[Tensor, Tensor]:
     """A part of a batch. One `Given` serves all its realisations, or each has its own."""
-    own_targets = [{name: x[part] for name, x in target.items()} for target in targets]
+    own_targets = [sliced(target, part) for target in targets]
     own_holds = holds[part] if len(holds) > 1 else holds
     return sampler.draw(seed, numbers[part], own_targets, own_holds, progress)
 

@@ -28,7 +28,7 @@ from dustgen.synthesis.start import ColouredStart, published_start
 from dustgen.synthesis.statistics import Named, Statistic, is_measured
 from dustgen.synthesis.statistics.base import LossWeights
 from dustgen.synthesis.statistics.histogram import COUNTS
-from dustgen.synthesis.target import draw_targets
+from dustgen.synthesis.target import draw_targets, sliced
 from dustgen.wph.wavelets import Shape
 
 LARGE_SCALES_HELD = {"histogram": 0.3, "perimeter": 0.0, "euler": 0.0}
@@ -121,7 +121,7 @@ class Sampler:
 
         def work(part: slice, report: Progress | None) -> tuple[Tensor, Tensor]:
             change = Change(self.setup.transform, start[part], self.step, self._gain(start[part]))
-            own_target = {name: x[part] for name, x in target.items()}
+            own_target = sliced(target, part)
             options: dict[str, Any] = {**self.descent, "iterations": iterations, "progress": report}
             return solve(change, self.statistics, self.loss, own_target, **options)
 

@@ -124,6 +124,11 @@ def stacked(values: Sequence[Named]) -> Named:
     return {name: torch.cat([one[name] for one in values]) for name in values[0]}
 
 
+def sliced(values: Named, part: slice) -> Named:
+    """A part of named tensors along their first axis."""
+    return {name: x[part] for name, x in values.items()}
+
+
 def _fewer_rows(rows: Named, count: int) -> Named:
     """Rows with nearly the same covariance, and exactly the same variances.
 
